@@ -1,0 +1,1 @@
+"""Presets and sweeps, installed as `sparsevid.configs`."""

@@ -1,0 +1,135 @@
+// Online-softmax attention for one tile of queries, compiled once per instruction set.
+//
+// Queries lie along the vector lanes. So the softmax needs no sums across lanes, and keys and values
+// are only ever broadcast: any list of rows will do, with no transposed copy of K or V.
+
+#include "simd.h"
+
+constexpr int kPanelQueries = kLanes * kPanelVectors;
+constexpr double kLn2 = 0.6931471805599453;
+
+class TileAttention {
+ public:
+  TileAttention(const Problem& problem, const Tile& tile, Workspace& workspace)
+      : p(problem),
+        tile(tile),
+        w(workspace),
+        element_bytes(p.dtype == kFloat32 ? 4 : 2),
+        panels(ceil_div(tile.queries, kPanelQueries)),
+        visible_count(w.list_visible_keys(p, tile)) {}
+
+  void run() {
+    load_queries();
+    for (int64_t first = 0; first < visible_count; first += kChunkKeys) {
+      const int64_t keys = std::min<int64_t>(kChunkKeys, visible_count - first);
+      load_chunk(first, keys);
+      for (int64_t panel = 0; panel < panels; ++panel) attend_panel(panel, first, keys);
+    }
+    store_results();
+  }
+
+ private:
+  char* token(const TensorView& t, int64_t index, int64_t bytes) const {
+    return static_cast<char*>(t.data) +
+           (tile.batch * t.batch_stride + tile.head * t.head_stride + index * t.token_stride) * bytes;
+  }
+
+  const char* key_row(const TensorView& real, const TensorView& extra, int64_t key) const {
+    return key < p.keys ? token(real, key, element_bytes) : token(extra, key - p.keys, element_bytes);
+  }
+
+  // Where a query's first feature lies in w.q and w.out, which are [panel][dim][query].
+  int64_t lane_of(int64_t query) const { return query / kPanelQueries * kPanelQueries * p.dim + query % kPanelQueries; }
+
+  void load_queries() {
+    const int64_t lanes = panels * kPanelQueries;
+    std::fill_n(w.q.data(), lanes * p.dim, 0.f);
+    std::fill_n(w.out.data(), lanes * p.dim, 0.f);
+    std::fill_n(w.total.data(), lanes, 0.f);
+    std::fill_n(w.peak.data(), lanes, -INFINITY);
+    const float to_base2 = p.scale / kLn2;
+    float* row = w.k.data();
+    for (int64_t i = 0; i < tile.queries; ++i) {
+      widen(token(p.q, tile.first_query + i, element_bytes), p.dtype, p.dim, row);
+      float* lane = w.q.data() + lane_of(i);
+      for (int64_t d = 0; d < p.dim; ++d) lane[d * kPanelQueries] = row[d] * to_base2;
+    }
+  }
+
+  void load_chunk(int64_t first, int64_t keys) {
+    for (int64_t i = 0; i < keys; ++i) {
+      const int64_t key = w.visible[first + i];
+      widen(key_row(p.k, p.extra_k, key), p.dtype, p.dim, w.k.data() + i * w.stride);
+      widen(key_row(p.v, p.extra_v, key), p.dtype, p.dim, w.v.data() + i * w.stride);
+      bias[i] = key < p.keys ? 0.f : p.extra_bias[key - p.keys] / kLn2;
+    }
+  }
+
+  ALWAYS_INLINE void prefetch(int64_t position) const {
+    if (position >= visible_count) return;
+    const char* k = key_row(p.k, p.extra_k, w.visible[position]);
+    const char* v = key_row(p.v, p.extra_v, w.visible[position]);
+    for (int64_t byte = 0; byte < p.dim * element_bytes; byte += 64) {
+      __builtin_prefetch(k + byte, 0, 2);
+      __builtin_prefetch(v + byte, 0, 2);
+    }
+  }
+
+  void attend_panel(int64_t panel, int64_t first, int64_t keys) {
+    const Vec* q = reinterpret_cast<Vec*>(w.q.data()) + panel * p.dim * kPanelVectors;
+    Vec* out = reinterpret_cast<Vec*>(w.out.data()) + panel * p.dim * kPanelVectors;
+    Vec* scores = reinterpret_cast<Vec*>(w.scores.data());
+    // Each panel fetches its share of the next chunk, a little at a time, while it multiplies.
+    int64_t ahead = first + kChunkKeys + panel;
+    for (int64_t row = 0; row < keys; row += 6) {
+      for (; ahead < first + kChunkKeys + row + 6; ahead += panels) prefetch(ahead);
+      multiply(std::min<int64_t>(6, keys - row), w.k.data() + row * w.stride, w.stride, 1, p.dim, q, nullptr,
+               scores + row * kPanelVectors);
+    }
+    Vec rescale[kPanelVectors];
+    exponentiate(panel, keys, scores, rescale);
+    multiply(p.dim, w.v.data(), 1, w.stride, keys, scores, rescale, out);
+  }
+
+  // Turns scores into weights under the new running peak, and gives the factor for the earlier sums.
+  ALWAYS_INLINE void exponentiate(int64_t panel, int64_t keys, Vec* scores, Vec* rescale) {
+    Vec* peak = reinterpret_cast<Vec*>(w.peak.data()) + panel * kPanelVectors;
+    Vec* total = reinterpret_cast<Vec*>(w.total.data()) + panel * kPanelVectors;
+    Vec highest[kPanelVectors], sum[kPanelVectors] = {};
+    UNROLLED for (int j = 0; j < kPanelVectors; ++j) highest[j] = peak[j];
+    for (int64_t i = 0; i < keys; ++i) {
+      UNROLLED for (int j = 0; j < kPanelVectors; ++j)
+        highest[j] = larger(highest[j], scores[i * kPanelVectors + j] + bias[i]);
+    }
+    for (int64_t i = 0; i < keys; ++i) {
+      const float key_bias = bias[i];
+      UNROLLED for (int j = 0; j < kPanelVectors; ++j) {
+        Vec& score = scores[i * kPanelVectors + j];
+        score = exp2_nonpositive(score + key_bias - highest[j]);
+        sum[j] += score;
+      }
+    }
+    UNROLLED for (int j = 0; j < kPanelVectors; ++j) {
+      rescale[j] = exp2_nonpositive(peak[j] - highest[j]);
+      total[j] = total[j] * rescale[j] + sum[j];
+      peak[j] = highest[j];
+    }
+  }
+
+  void store_results() {
+    float* lse = p.lse + (tile.batch * p.heads + tile.head) * p.queries + tile.first_query;
+    for (int64_t i = 0; i < tile.queries; ++i) {
+      const float total = w.total.data()[i], share = visible_count ? 1 / total : 0.f;
+      const float* lane = w.out.data() + lane_of(i);
+      float* row = reinterpret_cast<float*>(token(p.out, tile.first_query + i, sizeof(float)));
+      for (int64_t d = 0; d < p.dim; ++d) row[d] = lane[d * kPanelQueries] * share;
+      lse[i] = w.peak.data()[i] * kLn2 + std::log(total);
+    }
+  }
+
+  const Problem& p;
+  const Tile& tile;
+  Workspace& w;
+  const int64_t element_bytes, panels, visible_count;
+  float bias[kChunkKeys];
+};

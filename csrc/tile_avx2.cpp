@@ -1,0 +1,24 @@
+// The tile kernel for AVX2 with FMA.
+#if defined(__x86_64__)
+
+// Shared inline code comes before the target changes, so that the linker cannot keep a wide copy of it.
+#include "workspace.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+namespace {
+constexpr int kLanes = 8, kPanelVectors = 2;
+#include "tile.h"
+}  // namespace
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+void attend_tile_avx2(const Problem& p, const Tile& tile, Workspace& w) { TileAttention(p, tile, w).run(); }
+
+#endif

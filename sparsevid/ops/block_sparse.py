@@ -1,0 +1,52 @@
+"""Block-sparse attention as a public, compilable operation."""
+
+import torch
+from torch import Tensor
+
+from .checks import are_counts, check_qkv
+from .problem import BlockShape, Problem
+from .registry import REFERENCE, choose_backend
+from .sabi import block_count, check_sabi
+
+MAX_BLOCK = 4096
+
+
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sabi: Tensor,
+    *,
+    block_shape: BlockShape = (128, 128),
+    scale: float | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Attend from each block of queries to the key blocks that its row of `sabi` lists.
+
+    Tensors are [batch, heads, tokens, dim]. Returns the output and the fp32 natural-log log-sum-exp of
+    each query's logits. A row with no keys gives zeros and -inf. There is no backward pass.
+    """
+    check_qkv(q, k, v)
+    if not are_counts(block_shape, 2, least=1) or max(block_shape) > MAX_BLOCK:
+        raise ValueError(f"block_shape must be two whole numbers from 1 to {MAX_BLOCK}, not {block_shape!r}")
+    return _operator(q, k, v, sabi, block_shape[0], block_shape[1], scale, backend)
+
+
+@torch.library.custom_op("sparsevid::block_sparse_attention", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _operator(
+    q: Tensor, k: Tensor, v: Tensor, sabi: Tensor, block_q: int, block_kv: int, scale: float | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    batch, heads, queries, dim = q.shape
+    check_sabi(sabi, (batch, heads, block_count(queries, block_q), block_count(k.shape[2], block_kv)))
+    kernel = choose_backend(backend, q.device, q.dtype, dim, (block_q, block_kv)) or REFERENCE
+    if q.numel() == 0 or sabi.numel() == 0:
+        return _no_keys(q)
+    problem = Problem(q, k, v, sabi.to(q.device), (block_q, block_kv), dim**-0.5 if scale is None else scale)
+    with torch.autocast(q.device.type, enabled=False):
+        out, lse = kernel.attend(problem)
+    return out.contiguous(), lse.contiguous()
+
+
+@_operator.register_fake
+def _no_keys(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_zeros(q.shape), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)

@@ -1,0 +1,54 @@
+"""Runs a back end on a small case against the reference, because attention kernels fail silently."""
+
+import torch
+from torch import Tensor
+
+from .backend import Backend
+from .problem import Case, KeysValues, Problem, Tail
+from .reference import ReferenceBackend
+from .sabi import sabi_from_mask
+
+# Rounding leaves under 0.01 in bf16; a wrong mask or scale leaves over 0.2.
+TOLERANCE = 0.03
+_KEPT = (((1, 0, 0, 1), (0, 1, 0, 0)), ((0, 1, 1, 0), (1, 0, 1, 1)))  # [heads, rows, columns]
+
+
+def self_check(backend: Backend, case: Case) -> str | None:
+    """What `backend` gets wrong on such calls; None if nothing."""
+    cpu, reference = torch.device("cpu"), ReferenceBackend()
+    kept = torch.tensor([_KEPT], dtype=torch.bool, device=cpu)
+    for with_extras in (False, True):
+        try:
+            result = backend.attend(_problem(case, kept, with_extras, case.device))
+            out, lse = (x.to(cpu, torch.float32) for x in result)
+        except Exception as error:  # a vendor's kernel may raise anything
+            return f"it raised {type(error).__name__}: {error}"
+        expected_out, expected_lse = reference.attend(_problem(case, kept, with_extras, cpu))
+        if not _agrees(out, expected_out):
+            unmasked, _ = reference.attend(_problem(case, torch.ones_like(kept), with_extras, cpu))
+            return "it ignores its block mask" if _agrees(out, unmasked) else "its output is wrong"
+        if lse.shape != expected_lse.shape or not (lse - expected_lse).abs().max() <= TOLERANCE:
+            return "its log-sum-exp is wrong"
+    return None
+
+
+def _agrees(out: Tensor, expected: Tensor) -> bool:
+    """Query by query, so that one bad row is not averaged away."""
+    expected = expected.float()
+    return out.shape == expected.shape and bool(
+        ((out - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all()
+    )
+
+
+def _problem(case: Case, kept: Tensor, with_extras: bool, device: torch.device) -> Problem:
+    """Ragged last blocks, rows of different lengths, and a scale that no kernel has as its default."""
+    generator, (block_q, block_kv) = torch.Generator("cpu").manual_seed(0), case.block_shape
+
+    def tokens(count: int) -> Tensor:
+        values = torch.randn(1, 2, count, case.dim, generator=generator, dtype=torch.float32, device="cpu")
+        return values.to(case.dtype).to(device)
+
+    keys = 3 * block_kv + block_kv // 2 + 1
+    q, k, v = tokens(block_q + min(block_q, 9)), tokens(min(keys, 4 * block_kv)), tokens(min(keys, 4 * block_kv))
+    extras = (KeysValues(tokens(5), tokens(5)), Tail(tokens(4), tokens(4), block_kv)) if with_extras else ()
+    return Problem(q, k, v, sabi_from_mask(kept).to(device), case.block_shape, 1.5 * case.dim**-0.5, *extras)
