@@ -1,1 +1,0 @@
-"""Presets and sweeps, installed as `sparsevid.configs`."""
