@@ -1,0 +1,41 @@
+"""Training-free block-sparse attention for diffusers' video models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import masks, ops
+from .attention import sparse_attention
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .video.enable import disable, enable
+    from .video.model import VideoModel
+    from .video.table import register_model
+    from .video.processor import BlitzProcessor
+
+__all__ = [
+    "BlitzProcessor",
+    "Settings",
+    "VideoModel",
+    "disable",
+    "enable",
+    "masks",
+    "ops",
+    "register_model",
+    "sparse_attention",
+]
+
+# Loaded on first use, so that the kernels and the method run without diffusers.
+_LAZY = {
+    "BlitzProcessor": ".video.processor",
+    "VideoModel": ".video.model",
+    "disable": ".video.enable",
+    "enable": ".video.enable",
+    "register_model": ".video.table",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'sparsevid' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)

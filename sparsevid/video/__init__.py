@@ -1,0 +1,1 @@
+"""Attaching sparse attention to diffusers' video transformers."""

@@ -1,0 +1,8 @@
+# Wan 2.1 text-to-video, the 1.3B model at 480p, favouring speed.
+model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+height: 480
+width: 832
+frames: 81
+steps: 50
+guidance: 5.0
+sparsity: 0.8

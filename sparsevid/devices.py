@@ -1,0 +1,68 @@
+"""Choosing a device, and measuring work on it."""
+
+import contextlib
+import importlib
+import importlib.util
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+
+def find_device(name: str | None) -> torch.device:
+    """The named device, or else the accelerator if there is one."""
+    if importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")  # it registers the npu device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = torch.device(name or accelerator or "cpu")
+    except RuntimeError:
+        raise ValueError(f"device must be such as cpu, cuda, cuda:1 or npu, not {name!r}") from None
+    if device.type == "cpu":
+        return device
+    if accelerator is None or device.type != accelerator.type or (device.index or 0) >= torch.accelerator.device_count():
+        found = f"{torch.accelerator.device_count()} {accelerator.type} devices" if accelerator else "only the cpu"
+        raise ValueError(f"device {name} is not available: torch sees {found}")
+    return device
+
+
+def synchronized_clock(device: torch.device) -> float:
+    """Seconds, read once the device has finished its queued work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+@dataclass
+class PeakMemory:
+    bytes: int = 0
+
+
+@contextlib.contextmanager
+def peak_memory(device: torch.device) -> Iterator[PeakMemory]:
+    """The most that torch held on an accelerator, or that the process held in RAM, during the block."""
+    peak = PeakMemory()
+    if device.type not in ("cpu", "mps"):
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats(device)
+        yield peak
+        peak.bytes = module.max_memory_allocated(device)
+        return
+    import psutil
+
+    process, done = psutil.Process(), threading.Event()
+
+    def watch() -> None:
+        while not done.is_set() or not peak.bytes:
+            peak.bytes = max(peak.bytes, process.memory_info().rss)
+            done.wait(0.02)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

@@ -1,0 +1,40 @@
+"""`enable` and `disable`, for a whole pipeline or a bare transformer."""
+
+from typing import Any
+
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from .attachment import attach, attention_modules, detach
+from .notices import transformers_of, uncompiled
+from .processor import BlitzProcessor
+
+
+def enable(
+    target: DiffusionPipeline | nn.Module, processor: BlitzProcessor | None = None, /, **settings: Any
+) -> BlitzProcessor:
+    """Speed up every transformer of `target`, with `processor` or one made from `settings`. Returns it."""
+    if processor is not None and (settings or not isinstance(processor, BlitzProcessor)):
+        raise TypeError("give enable either a BlitzProcessor or keyword settings, such as sparsity=0.8")
+    processor, transformers = processor or BlitzProcessor(**settings), _transformers(target)
+    for transformer in transformers:
+        attention_modules(transformer)  # so that none is changed if one is refused
+    for transformer in transformers:
+        attach(transformer, processor.router)
+    return processor
+
+
+def disable(target: DiffusionPipeline | nn.Module) -> None:
+    """Undo `enable` or `set_attn_processor(BlitzProcessor(...))`."""
+    for transformer in _transformers(target):
+        detach(transformer)
+
+
+def _transformers(target: DiffusionPipeline | nn.Module) -> list[nn.Module]:
+    if isinstance(target, nn.Module):
+        return [uncompiled(target)]
+    if not hasattr(target, "components"):
+        raise TypeError(f"expected a diffusers pipeline or transformer, not {type(target).__name__}")
+    if transformers := transformers_of(target):
+        return list(transformers.values())
+    raise ValueError(f"{type(target).__name__} has no transformer to speed up")

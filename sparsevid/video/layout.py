@@ -1,0 +1,67 @@
+"""What one forward's inputs say about each sample: where its tokens lie, and how noisy it is."""
+
+import math
+from itertools import takewhile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..masks.frame import Grid
+from .model import Config, Inputs, VideoModel
+
+
+class SampleLayout(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    video_start: int
+    text_length: int  # real tokens after the video; -1 if the model pads none
+    leading_given: int
+    trailing_given: int
+    noise: float
+
+    @property
+    def grid(self) -> Grid:
+        return self.frames, self.height, self.width
+
+    @property
+    def video_stop(self) -> int:
+        return self.video_start + math.prod(self.grid)
+
+
+def pack(layouts: list[SampleLayout]) -> Tensor:
+    """A CPU tensor, which a compiled graph can pass from layer to layer without specialising on it."""
+    return torch.tensor(layouts, dtype=torch.float64, device="cpu")
+
+
+def unpack(packed: Tensor) -> list[SampleLayout]:
+    return [SampleLayout._make([*map(int, row[:-1]), row[-1]]) for row in packed.tolist()]
+
+
+def read_layouts(model: VideoModel, config: Config, inputs: Inputs) -> list[SampleLayout]:
+    """This waits for the device once, so that no layer has to."""
+    batch, grid = len(inputs["hidden_states"]), model.grid(config, inputs)
+    start = model.video_start(config, inputs) if model.video_start else 0
+    noise = _noise_by_frame(model.noise(config, inputs), grid, start).expand(batch, -1)
+    level = noise.amax(1, keepdim=True)
+    given = noise < level / 2
+    if model.given_frames and (marked := model.given_frames(config, inputs)) is not None:
+        marked = marked[:, : grid[0]]
+        given[:, : marked.shape[1]] |= marked.to(given.device)
+    text = model.text_lengths(config, inputs)[:, None].to(level) if model.text_lengths else torch.full_like(level, -1)
+    rows = torch.cat([level, text.expand(batch, 1), given.to(level)], 1).tolist()
+    return [SampleLayout(*grid, start, int(row[1]), _run(row[2:]), _run(row[:1:-1]), row[0]) for row in rows]
+
+
+def _noise_by_frame(noise: Tensor, grid: Grid, start: int) -> Tensor:
+    """[batch or 1, frames], from a level for each sample, frame or token."""
+    noise, tokens = torch.atleast_1d(noise).float(), math.prod(grid)
+    noise = noise.reshape(len(noise), -1)
+    if noise.shape[1] >= start + tokens:
+        return noise[:, start : start + tokens].reshape(len(noise), grid[0], -1).amax(2)
+    return noise if noise.shape[1] == grid[0] else noise.amax(1, keepdim=True).expand(-1, grid[0])
+
+
+def _run(flags: list[float]) -> int:
+    return len(list(takewhile(bool, flags)))
