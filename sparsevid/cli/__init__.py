@@ -1,0 +1,1 @@
+"""The `sparsevid` command, one file for each subcommand."""

@@ -1,0 +1,1 @@
+"""The benchmarks behind `sparsevid bench`. Each returns rows for a table."""

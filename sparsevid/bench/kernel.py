@@ -1,0 +1,80 @@
+"""The block-sparse kernel alone, on random masks."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ..masks.frame import Frame
+from ..ops.problem import BlockShape, Problem
+from ..ops.sabi import PADDING, block_count, entries_of
+from .baselines import compiled_flex, dense_kernels, matrix_products
+from .timing import Work, those_that_run, time_interleaved
+from .workload import Workload
+
+SWEEP_SHAPES = ((128, 128), (128, 256), (128, 512), (256, 512), (512, 512), (1024, 1024))
+LATENT_FRAMES = 33  # HunyuanVideo's, for the size of the sweep's frame
+
+
+def kernel_work(workload: Workload, qkv: tuple[Tensor, ...], sabi: Tensor, block_shape: BlockShape) -> Work:
+    problem = Problem(qkv[0], qkv[1], qkv[2], sabi, block_shape, workload.dim**-0.5)
+    return functools.partial(workload.kernel(block_shape).attend, problem)
+
+
+def density_of(sabi: Tensor) -> float:
+    return float((entries_of(sabi) != PADDING).float().mean())
+
+
+def bench_kernel(workload: Workload, flex: bool = True) -> list[dict[str, Any]]:
+    qkv, backend = workload.qkv(), workload.kernel()
+    dense, (products, product_flop) = dense_kernels(*qkv), matrix_products(workload.device, workload.dtype)
+    rivals: dict[tuple[str, float | None], Work] = {(name, None): work for name, work in (dense | products).items()}
+    flop = {(name, None): product_flop if name in products else workload.dense_flop for name, _ in rivals}
+    sparse_flop = {}
+    for sparsity in workload.sparsities:
+        sabi = workload.random_sabi(sparsity, backend.block_shape, Frame())
+        sparse_flop[sparsity] = workload.dense_flop * density_of(sabi)
+        rivals[f"sparsevid {backend.name}", sparsity] = kernel_work(workload, qkv, sabi, backend.block_shape)
+        if flex:
+            flex_work = compiled_flex(qkv[0], qkv[1], qkv[2], sabi, backend.block_shape)
+            rivals |= those_that_run({("FlexAttention", sparsity): flex_work})
+    seconds = time_interleaved(rivals, workload.device, workload.rounds)
+    baseline = min(seconds[name, None] for name in dense)
+    return [
+        {
+            "kernel": name,
+            "tokens": None if name in products else workload.tokens,
+            "sparsity": sparsity,
+            "ms": time * 1000,
+            "GFLOP/s": (flop[name, None] if sparsity is None else sparse_flop[sparsity]) / time / 1e9,
+            "speed-up": None if name in products else baseline / time,
+        }
+        for (name, sparsity), time in seconds.items()
+    ]
+
+
+def bench_sweep(workload: Workload) -> list[dict[str, Any]]:
+    """Block shape by frame by sparsity, as BSA's authors report it."""
+    qkv, per_frame = workload.qkv(), block_count(workload.tokens, LATENT_FRAMES)
+    dense = dense_kernels(*qkv)
+    rivals: dict[Any, Work] = dict(dense)
+    for shape in SWEEP_SHAPES:
+        rows, columns = (block_count(workload.tokens, block) for block in shape)
+        for frame in (Frame(), Frame(block_count(per_frame, shape[1]), 1, block_count(per_frame, shape[0]), 1)):
+            for sparsity in workload.sparsities:
+                if frame.blocks(rows, columns) <= int(rows * columns * (1 - sparsity)):
+                    sabi = workload.random_sabi(sparsity, shape, frame)
+                    rivals[shape, frame, sparsity, density_of(sabi)] = kernel_work(workload, qkv, sabi, shape)
+    seconds = time_interleaved(rivals, workload.device, workload.rounds)
+    baseline = min(seconds.pop(name) for name in dense)
+    return [
+        {
+            "block": "x".join(map(str, shape)),
+            "frame": ",".join(map(str, frame)),
+            "sparsity": sparsity,
+            "density": density,
+            "ms": time * 1000,
+            "speed-up": baseline / time,
+        }
+        for (shape, frame, sparsity, density), time in seconds.items()
+    ]

@@ -1,0 +1,85 @@
+"""The whole method: `sparse_attention`, and one forward of a small Wan transformer."""
+
+import copy
+import functools
+import math
+from typing import Any
+
+import torch
+
+from ..attention import sparse_attention
+from ..masks.frame import Frame, Grid
+from .baselines import dense_kernels
+from .kernel import kernel_work
+from .timing import Work, time_interleaved
+from .workload import Workload
+
+
+def grid_of(tokens: int) -> Grid:
+    """A grid of about that many tokens, with frames of 32 by 32 or more."""
+    side = max(32, math.isqrt(tokens // 32)) if tokens >= 2048 else math.isqrt(tokens // 2) or 1
+    return max(1, tokens // side**2), side, side
+
+
+def bench_attention(workload: Workload) -> list[dict[str, Any]]:
+    """Tokens that the grid leaves over count as text, so the grid is cut to leave none."""
+    grid = grid_of(workload.tokens)
+    workload = Workload(**{**vars(workload), "tokens": math.prod(grid)})
+    qkv, block_shape = workload.qkv(), workload.kernel().block_shape
+    dense = dense_kernels(*qkv)
+    rivals: dict[Any, Work] = dict(dense)
+    for sparsity in workload.sparsities:
+        rivals["kernel", sparsity] = kernel_work(workload, qkv, workload.random_sabi(sparsity, block_shape, Frame()), block_shape)
+        for order in ("content", "tiles"):
+            rivals[order, sparsity] = functools.partial(
+                sparse_attention, *qkv, grid=grid, sparsity=sparsity, frame=Frame(), order=order, backend=workload.backend
+            )
+    seconds = time_interleaved(rivals, workload.device, workload.rounds)
+    baseline = min(seconds[name] for name in dense)
+    return [
+        {
+            "order": order,
+            "tokens": workload.tokens,
+            "sparsity": sparsity,
+            "dense ms": baseline * 1000,
+            "ms": seconds[order, sparsity] * 1000,
+            "speed-up": baseline / seconds[order, sparsity],
+            "% of dense beyond the kernel": (seconds[order, sparsity] - seconds["kernel", sparsity]) / baseline * 100,
+        }
+        for order in ("content", "tiles")
+        for sparsity in workload.sparsities
+    ]
+
+
+def bench_model(workload: Workload) -> list[dict[str, Any]]:
+    """Four layers at timestep 500, with default settings."""
+    from diffusers import WanTransformer3DModel
+
+    from ..video.processor import BlitzProcessor
+
+    frames, height, width = grid_of(workload.tokens)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        size = {"num_attention_heads": workload.heads, "attention_head_dim": workload.dim, "ffn_dim": 1024}
+        stock = WanTransformer3DModel(**size, num_layers=4, text_dim=256).to(workload.device, workload.dtype).eval()
+        latents, text = torch.randn(1, 16, frames, 2 * height, 2 * width), torch.randn(1, 512, 256)
+    timestep = torch.tensor([500], device=workload.device)
+    inputs = latents.to(workload.device, workload.dtype), timestep, text.to(workload.device, workload.dtype)
+    rivals: dict[float | None, Work] = {None: functools.partial(stock, *inputs)}
+    processors = {sparsity: BlitzProcessor(sparsity, backend=workload.backend) for sparsity in workload.sparsities}
+    for sparsity, processor in processors.items():
+        model = copy.deepcopy(stock)
+        model.set_attn_processor(processor)
+        rivals[sparsity] = functools.partial(model, *inputs)
+    seconds = time_interleaved(rivals, workload.device, workload.rounds)
+    return [
+        {
+            "tokens": frames * height * width,
+            "sparsity": sparsity,
+            "density": processor.stats.density,
+            "stock ms": seconds[None] * 1000,
+            "ms": seconds[sparsity] * 1000,
+            "speed-up": seconds[None] / seconds[sparsity],
+        }
+        for sparsity, processor in processors.items()
+    ]

@@ -1,0 +1,85 @@
+"""Time sparsevid against dense attention on this machine."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from ..devices import find_device
+from ..files import check_writable
+from ..masks.select import check_sparsity
+from ..options import DTYPES
+from ..tables import format_table, write_csv
+
+# suite: (tokens on a CPU, sparsities)
+_SUITES = {
+    "kernel": (16384, (0.0, 0.5, 0.9)),
+    "attention": (32768, (0.5, 0.8, 0.9)),
+    "model": (8192, (0.5, 0.8)),
+    "sweep": (16384, (0.5, 0.8, 0.9)),
+    "text": (0, ()),
+}
+_ACCELERATOR_TOKENS, _ACCELERATOR_HEADS, _CPU_HEADS = 118806, 24, 2
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suite",
+        nargs="?",
+        default="kernel",
+        choices=_SUITES,
+        help="the kernel alone (default), the whole attention, a small Wan model, block shapes and frames, or text encoders",
+    )
+    parser.add_argument("--device", help="default: the accelerator, if any")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, else bf16")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--tokens", type=_positive)
+    parser.add_argument("--heads", type=_positive)
+    parser.add_argument("--dim", type=_positive, default=128)
+    parser.add_argument("--sparsity", type=float, nargs="+")
+    parser.add_argument("--rounds", type=_positive, default=5)
+    parser.add_argument("--no-flex", action="store_true", help="skip FlexAttention, which takes a while to compile")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the table here")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing CSV file")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..bench import kernel, method
+    from ..bench.workload import Workload
+
+    device, (cpu_tokens, sparsities) = find_device(arguments.device), _SUITES[arguments.suite]
+    on_cpu = device.type == "cpu"
+    for sparsity in arguments.sparsity or ():
+        check_sparsity(sparsity)
+    if arguments.csv:
+        check_writable(arguments.csv, arguments.overwrite)
+    workload = Workload(
+        device=device,
+        dtype=getattr(torch, DTYPES[arguments.dtype or ("fp32" if on_cpu else "bf16")]),
+        heads=arguments.heads or (_CPU_HEADS if on_cpu else _ACCELERATOR_HEADS),
+        tokens=arguments.tokens or (cpu_tokens if on_cpu else _ACCELERATOR_TOKENS),
+        dim=arguments.dim,
+        sparsities=tuple(arguments.sparsity or sparsities),
+        rounds=arguments.rounds,
+        backend=arguments.backend,
+    )
+    shape = "" if arguments.suite == "text" else f"{workload.heads} heads of {workload.dim}, "
+    print(f"{device}, {workload.dtype}, {shape}{torch.get_num_threads()} threads; medians of {workload.rounds} rounds")
+    if arguments.suite == "text":
+        from ..bench.text import bench_text
+
+        rows = bench_text(device, workload.dtype, workload.rounds)
+    elif arguments.suite == "kernel":
+        rows = kernel.bench_kernel(workload, flex=not arguments.no_flex)
+    else:
+        suites = {"attention": method.bench_attention, "model": method.bench_model, "sweep": kernel.bench_sweep}
+        rows = suites[arguments.suite](workload)
+    print(format_table(rows))
+    if arguments.csv:
+        write_csv(arguments.csv, rows)

@@ -1,0 +1,53 @@
+"""One video on several processes, by Ulysses context parallelism."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig
+
+from ..video.notices import transformers_of
+
+
+def check_launch(ulysses: int) -> None:
+    if (processes := int(os.environ.get("WORLD_SIZE", "1"))) != ulysses:
+        raise ValueError(
+            f"--ulysses {ulysses} needs that many processes, not {processes}: "
+            f"torchrun --nproc-per-node N -m sparsevid generate --ulysses N ..."
+        )
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextlib.contextmanager
+def process_group(ulysses: int, device: torch.device) -> Iterator[torch.device]:
+    """Joins the launcher's other processes, and gives this one's device."""
+    if ulysses == 1:
+        yield device
+        return
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device)
+    # diffusers exchanges shard sizes as CPU tensors where it can.
+    backends = {"cpu": "gloo", device.type: dist.get_default_backend_for_device(device)}
+    dist.init_process_group(",".join(map(":".join, backends.items())))
+    yield device
+    # Not on an error: the others may be inside a collective, and the launcher ends them once this one exits.
+    dist.destroy_process_group()
+
+
+def enable_ulysses(pipe: Any, ulysses: int, device: torch.device) -> None:
+    for transformer in transformers_of(pipe).values():
+        if transformer._cp_plan is None:
+            raise ValueError(f"{type(transformer).__name__} has no context-parallel plan, so it cannot use --ulysses")
+        mesh = dist.device_mesh.init_device_mesh(device.type, (1, ulysses), mesh_dim_names=("ring", "ulysses"))
+        config = ContextParallelConfig(ulysses_degree=ulysses, ulysses_anything=True, mesh=mesh)
+        # diffusers divides by the count of accelerators, which is zero on a CPU.
+        with mock.patch("torch.accelerator.device_count", return_value=max(torch.accelerator.device_count(), 1)):
+            transformer.enable_parallelism(config=config)

@@ -1,0 +1,80 @@
+"""Finds a model, checks that it can do what is asked, and loads it."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import DiffusionPipeline
+from diffusers.hooks import apply_group_offloading
+
+from ..options import Generation
+from ..video.table import model_of
+from .demo import DEMO_MODEL
+
+# These checkpoints name their text-to-video pipeline, and can start from an image too.
+_IMAGE_PIPELINES = {"LTXPipeline": "LTXImageToVideoPipeline", "LTX2Pipeline": "LTX2ImageToVideoPipeline"}
+
+
+def model_source(generation: Generation) -> str:
+    """A folder or a hub id."""
+    if generation.model is None:
+        return str(DEMO_MODEL)
+    folder = Path(generation.model).expanduser()
+    if (folder / "model_index.json").is_file():
+        return str(folder)
+    if folder.exists():
+        raise ValueError(f"{folder} is not a diffusers pipeline: it holds no model_index.json")
+    if generation.model.startswith((".", "/", "~")) or generation.model.count("/") != 1:
+        raise ValueError(f"the model {generation.model!r} is neither a folder nor a hub id of the form owner/name")
+    return generation.model
+
+
+def find_pipeline_class(generation: Generation) -> Any:
+    """Reads the model's index alone, so that an unsupported model is refused before its weights download."""
+    index = DiffusionPipeline.load_config(model_source(generation))
+    name = index["_class_name"]
+    transformers = [entry[1] for key, entry in index.items() if key.startswith("transformer") and entry[1]]
+    if not transformers or not all(hasattr(diffusers, str(part)) for part in (name, *transformers)):
+        raise ValueError(f"{generation.model} is a {name}, which has no video transformer that diffusers knows")
+    for transformer in transformers:
+        model_of(getattr(diffusers, transformer))
+    if generation.image is not None:
+        name = "WanImageToVideoPipeline" if index.get("expand_timesteps") else _IMAGE_PIPELINES.get(name, name)
+    return getattr(diffusers, name)
+
+
+def load_pipeline(pipeline_class: Any, generation: Generation, device: torch.device) -> Any:
+    if generation.offload != "none" and device.type == "cpu":
+        raise ValueError("offload moves weights from an accelerator to the CPU, and the device is the CPU")
+    dtype = getattr(torch, generation.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+    # Wan's VAE is published for fp32.
+    wide_vae = {"vae": torch.float32} if pipeline_class.__name__.startswith(("Wan", "SkyReels")) else {}
+    pipe = pipeline_class.from_pretrained(model_source(generation), dtype={"default": dtype, **wide_vae})
+    if generation.lora is not None:
+        _load_lora(pipe, generation.lora)
+    if hasattr(pipe.vae, "use_tiling"):
+        pipe.vae.enable_tiling()  # or decoding runs out of memory, after all the steps
+    _place(pipe, generation.offload, device)
+    return pipe
+
+
+def _load_lora(pipe: Any, lora: str) -> None:
+    if not hasattr(pipe, "load_lora_weights"):
+        raise ValueError(f"{type(pipe).__name__} does not take --lora")
+    pipe.load_lora_weights(lora)
+    if not any(pipe.get_list_adapters().values()):
+        raise ValueError(f"{lora} holds no LoRA weights for {type(pipe).__name__}")
+
+
+def _place(pipe: Any, offload: str, device: torch.device) -> None:
+    if offload == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    elif offload == "sequential":
+        pipe.enable_sequential_cpu_offload(device=device)
+    elif offload == "group":
+        for component in pipe.components.values():
+            if isinstance(component, torch.nn.Module):
+                apply_group_offloading(component, onload_device=device, offload_type="leaf_level")
+    else:
+        pipe.to(device)
