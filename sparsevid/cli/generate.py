@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported last, so that the mistakes above are reported at once.
     from ..generation import distributed
     from ..generation.renderer import Renderer
-    from ..video.enable import disable, enable
+    from ..video.enable import enable
     from ..video.processor import BlitzProcessor
 
     distributed.check_launch(arguments.ulysses)
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
             renderer.pipe.set_progress_bar_config(desc="sparse", disable=not writes)
             sparse, dense = renderer.render(prompt, generation.seed), None
             if arguments.compare:
-                disable(renderer.pipe)
+                enable(renderer.pipe, sparsity=0)  # the stock result, from the very kernel of the dense steps
                 renderer.pipe.set_progress_bar_config(desc="dense ", disable=not writes)
                 dense = renderer.render(prompt, generation.seed)
                 enable(renderer.pipe, processor)

@@ -71,8 +71,7 @@ class Attachment:
         self.supplies_plan = self.model.shards_video_only and transformer._cp_plan is None
         if self.supplies_plan:
             transformer._cp_plan = parallel.VIDEO_ONLY_PLAN
-            blocks = (block for block in transformer.modules() if re.search("TokenReplace.*Block", type(block).__name__))
-            self.hooks += [block.register_forward_pre_hook(parallel.LocalFirstFrame(self)) for block in blocks]
+        self.hooks += parallel.ShardHooks(self).register()
         self._register()
 
     def _register(self) -> None:
@@ -103,7 +102,7 @@ class Attachment:
         return self.supplies_plan and parallel.context_parallel_of(self.transformer) is not None
 
     def before_forward(self, transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if replaced := sum(not isinstance(module.processor, SparseLayer) for module in self.modules):
+        if replaced := sum(module.processor is not layer for module, layer in zip(self.modules, self.layers, strict=True)):
             if self.replicates_text():
                 raise RuntimeError("this model's context parallelism needs sparsevid's processors: enable it again")
             warn_of_replaced_layers(replaced, len(self.modules))
@@ -113,8 +112,8 @@ class Attachment:
         numbers = {name: value for name, value in given.items() if isinstance(value, int) and not isinstance(value, bool)}
         names, values = " ".join([*tensors, *numbers]), [value.detach() for value in tensors.values()]
         self.this_thread.layout = read_layout(self.handles[0], names, values, list(numbers.values()))
-        if self.supplies_plan:
-            self.this_thread.latent_frames = given["hidden_states"].shape[2]
+        if parallel.context_parallel_of(transformer):
+            self.this_thread.grid = self.model.grid(transformer.config, {**tensors, **numbers})
 
     def after_forward(self, transformer: nn.Module, args: Any, output: Any) -> None:
         self.this_thread.layout = None

@@ -1,18 +1,23 @@
-"""Ulysses context parallelism for HunyuanVideo, which has no plan in diffusers.
+"""What diffusers' Ulysses context parallelism needs from us.
 
-Each rank holds a shard of the video and all of the text. So after the all-to-all, attention sees
-[video 0, text, video 1, text, ...], and is computed on [video, text].
+HunyuanVideo has no plan there. In ours, each rank holds a shard of the video and all of the text. So
+after the all-to-all, attention sees [video 0, text, video 1, text, ...], and is computed on [video, text].
 """
 
 import math
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .layout import SampleLayout
+
+if TYPE_CHECKING:
+    from .attachment import Attachment
 
 VIDEO_ONLY_PLAN = {
     "rope": {index: ContextParallelInput(split_dim=0, expected_dims=2, split_output=True) for index in (0, 1)},
@@ -55,16 +60,42 @@ def attend_with_replicated_text(
     return torch.cat([part for shard in video_outs for part in (shard, text_out)], 2)
 
 
-class LocalFirstFrame:
-    """A pre-hook for token-replace blocks, whose last argument counts the first frame's tokens."""
+class ShardHooks:
+    """Module hooks that do nothing until context parallelism is on."""
 
-    def __init__(self, attachment: Any) -> None:
+    def __init__(self, attachment: "Attachment") -> None:
         self.attachment = attachment
 
-    def __call__(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not self.attachment.replicates_text():
-            return None
+    def register(self) -> list[RemovableHandle]:
+        transformer, hooks = self.attachment.transformer, []
+        if self.attachment.supplies_plan:
+            blocks = (block for block in transformer.modules() if re.search("TokenReplace.*Block", type(block).__name__))
+            hooks += [block.register_forward_pre_hook(self.count_local_first_frame) for block in blocks]
+        if "proj_out" in (getattr(transformer, "_cp_plan", None) or ()):
+            hooks.append(transformer.proj_out.register_forward_pre_hook(self.pad_shard))
+            hooks.append(transformer.proj_out.register_forward_hook(self.drop_padding))
+        return hooks
+
+    def _shards(self) -> tuple[list[int], int]:
+        """Each rank's count of video tokens, and this rank; no counts without context parallelism."""
         context = context_parallel_of(self.attachment.transformer)
-        shards = shard_sizes(self.attachment.this_thread.latent_frames * args[-1], context.ulysses_degree)
-        rank = context._ulysses_local_rank
-        return (*args[:-1], min(max(args[-1] - sum(shards[:rank]), 0), shards[rank]))
+        if context is None:
+            return [], 0
+        return shard_sizes(math.prod(self.attachment.this_thread.grid), context.ulysses_degree), context._ulysses_local_rank
+
+    def count_local_first_frame(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A token-replace block's last argument counts the first frame's tokens."""
+        shards, rank = self._shards()
+        return (*args[:-1], min(max(args[-1] - sum(shards[:rank]), 0), shards[rank])) if shards else None
+
+    def pad_shard(self, module: nn.Module, args: tuple[Tensor]) -> Tensor | None:
+        """gloo gathers only shards of one size."""
+        shards, rank = self._shards()
+        is_short = shards and args[0].shape[1] == shards[rank] < shards[0]
+        return nn.functional.pad(args[0], (0, 0, 0, 1)) if is_short else None
+
+    def drop_padding(self, module: nn.Module, args: tuple[Tensor], gathered: Tensor) -> Tensor | None:
+        shards, _ = self._shards()
+        if not shards or gathered.shape[1] != len(shards) * shards[0]:
+            return None
+        return torch.cat([part[:, :size] for part, size in zip(gathered.chunk(len(shards), 1), shards, strict=True)], 1)

@@ -1,0 +1,56 @@
+"""Attention in float64 from the whole score matrix. It shares no code with sparsevid."""
+
+import torch
+
+
+def randn(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def random_blocks(*shape, density=0.5, seed=0):
+    return torch.rand(*shape, generator=torch.Generator().manual_seed(seed)) < density
+
+
+def to_sabi(kept):
+    rows = [row.nonzero()[:, 0].tolist() for row in kept.flatten(0, 2)]
+    padded = [row + [0xFFFF] * (kept.shape[3] - len(row)) for row in rows]
+    return torch.tensor(padded, dtype=torch.uint16).view(kept.shape)
+
+
+def to_blocks(sabi, columns):
+    rows = [[column in row for column in range(columns)] for row in sabi.flatten(0, 2).tolist()]
+    return torch.tensor(rows).view(*sabi.shape[:3], columns)
+
+
+def token_mask(kept, block_shape, queries, keys):
+    return kept.repeat_interleave(block_shape[0], 2).repeat_interleave(block_shape[1], 3)[:, :, :queries, :keys]
+
+
+def exact_attention(q, k, v, mask=None, scale=None, bias=0):
+    scores = q.double() @ k.double().mT * (q.shape[-1] ** -0.5 if scale is None else scale) + bias
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1).nan_to_num() @ v.double(), scores.logsumexp(-1)
+
+
+def exact_with_tail(q, k, v, kept, block_shape, group, text_k, text_v):
+    """Each key of a skipped block is replaced by its group's mean, which is what the tail stands for."""
+    mask = token_mask(kept, block_shape, q.shape[2], k.shape[2])
+    mean_k, mean_v = (
+        torch.cat([run.mean(2, keepdim=True).expand_as(run) for run in x.double().split(group, 2)], 2) for x in (k, v)
+    )
+    text_mask = mask.new_ones(*mask.shape[:3], text_k.shape[2])
+    keys, values = torch.cat([k, mean_k, text_k], 2), torch.cat([v, mean_v, text_v], 2)
+    return exact_attention(q, keys, values, torch.cat([mask, ~mask, text_mask], 3))
+
+
+def assert_matches(result, expected):
+    """Within a few roundings of the output's dtype."""
+    (out, lse), tolerance = result, {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}[result[0].dtype]
+    assert lse.dtype == torch.float32
+    torch.testing.assert_close(out.cpu().double(), expected[0], atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(lse.cpu().double(), expected[1], atol=max(tolerance / 4, 2e-5), rtol=1e-5)
+
+
+def relative_error(value, expected):
+    return float((value.double() - expected).norm() / expected.norm())

@@ -1,0 +1,71 @@
+"""What every kernel must get right. A test class inherits this, and gives a `kernel` fixture."""
+
+import pytest
+import torch
+
+from sparsevid.ops.problem import KeysValues, Problem, Tail
+from tests.support.exact import (
+    assert_matches,
+    exact_attention,
+    exact_with_tail,
+    randn,
+    random_blocks,
+    to_sabi,
+    token_mask,
+)
+
+
+class KernelCases:
+    device = "cpu"
+    dtype = torch.float32
+
+    def check(self, kernel, q, k, v, block_shape=(128, 128), kept=None, scale=None):
+        (batch, heads, queries, dim), keys = q.shape, k.shape[2]
+        if kept is None:
+            kept = random_blocks(batch, heads, -(-queries // block_shape[0]), -(-keys // block_shape[1]))
+            kept[..., -1] |= ~kept.any(-1)
+        tensors = (x.to(self.device) for x in (q, k, v, to_sabi(kept)))
+        result = kernel.attend(Problem(*tensors, block_shape, scale or dim**-0.5))
+        assert result[0].dtype == q.dtype
+        assert_matches(result, exact_attention(q, k, v, token_mask(kept, block_shape, queries, keys), scale))
+
+    def qkv(self, queries, keys, dim=128, batch=1, dtype=None):
+        lengths = enumerate((queries, keys, keys))
+        return [randn(batch, 2, length, dim, seed=seed, dtype=dtype or self.dtype) for seed, length in lengths]
+
+    @pytest.mark.parametrize(("queries", "keys"), [(127, 127), (128, 128), (129, 129), (1, 300), (300, 1), (260, 520)])
+    def test_ragged_lengths(self, kernel, queries, keys):
+        self.check(kernel, *self.qkv(queries, keys))
+
+    @pytest.mark.parametrize("dim", [64, 96, 128])
+    def test_head_dims_in_a_batch(self, kernel, dim):
+        self.check(kernel, *self.qkv(140, 300, dim, batch=2), scale=0.2)
+
+    @pytest.mark.parametrize("block_shape", [(128, 512), (256, 128), (512, 256)])
+    def test_block_shapes(self, kernel, block_shape):
+        self.check(kernel, *self.qkv(block_shape[0] + 9, 2 * block_shape[1] + 70), block_shape)
+
+    def test_views_of_a_fused_projection(self, kernel):
+        self.check(kernel, *randn(2, 200, 3, 2, 128, dtype=self.dtype).permute(2, 0, 3, 1, 4))
+
+    def test_row_without_keys(self, kernel):
+        kept = torch.tensor([[0, 0, 0], [1, 0, 1]], dtype=torch.bool).expand(1, 2, 2, 3)
+        self.check(kernel, *self.qkv(200, 300), kept=kept)
+
+    @pytest.mark.parametrize("group", [32, 128])
+    def test_text_and_tail_share_the_softmax(self, kernel, group):
+        q, k, v = self.qkv(200, 430, batch=2)
+        _, text_k, text_v = (x * 2 for x in self.qkv(1, 7, batch=2))
+        kept = random_blocks(2, 2, 2, 4)
+        kept[0, 0, 0], kept[0, 0, 1] = False, True
+        there = [x.to(self.device) for x in (q, k, v, to_sabi(kept), text_k, text_v)]
+        problem = Problem(*there[:4], (128, 128), 128**-0.5, KeysValues(*there[4:]), Tail.pool(*there[1:3], group))
+        assert_matches(kernel.attend(problem), exact_with_tail(q, k, v, kept, (128, 128), group, text_k, text_v))
+
+    def test_extreme_values_stay_finite(self, kernel):
+        q, k, v = self.qkv(130, 300, dtype=torch.float16)
+        q, k, v = (x.to(self.device) for x in (q * 18, k * 18, v.sign() * 6e4))
+        sabi = to_sabi(torch.tensor([1, 0, 1], dtype=torch.bool).expand(1, 2, 2, 3)).to(self.device)
+        out, lse = kernel.attend(Problem(q, k, v, sabi, (128, 128), 128**-0.5, tail=Tail.pool(k, v, 32)))
+        assert out.isfinite().all()
+        assert 1000 < lse.max() < 2000

@@ -1,0 +1,72 @@
+"""Ulysses on gloo processes. This file is also the script that they run."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from diffusers import ContextParallelConfig, ParallelConfig
+
+import sparsevid
+from sparsevid.generation.distributed import enable_ulysses, process_group
+from tests.support.exact import randn
+from tests.support.models import SMALL, TOYS, wan
+
+
+def compare_with_one_process(name, attach_first):
+    toy = TOYS[name]()
+    toy.inputs["hidden_states"] = randn(2, 4, 5, 10, 14)  # 175 tokens
+    stock = toy()
+    processor = sparsevid.enable(toy.model, sparsity=0.6, **SMALL)
+    expected = toy()
+    assert (expected - stock).abs().max() > 1e-3
+    if not attach_first:
+        sparsevid.disable(toy.model)
+    enable_ulysses(SimpleNamespace(components={"transformer": toy.model}), 2, torch.device("cpu"))
+    if not attach_first:
+        sparsevid.enable(toy.model, processor)
+    torch.testing.assert_close(toy(), expected, atol=1e-5, rtol=1e-4)
+    assert processor.stats.sparse_calls == 4
+    if name == "wan":  # stock Wan cannot gather uneven shards on gloo
+        sparsevid.enable(toy.model, sparsity=0)
+    else:
+        sparsevid.disable(toy.model)
+    torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
+
+
+def launch(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    root = Path(__file__).parents[2]
+    return subprocess.run([*command, *arguments], cwd=root, capture_output=True, text=True, timeout=240, check=False)
+
+
+def test_two_processes_equal_one():
+    result = launch("-m", "tests.video.test_parallel", "compare")
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_rank_that_dies_ends_the_job():
+    result = launch("-m", "tests.video.test_parallel", "die")
+    assert result.returncode != 0
+    assert "rank 1 gives up" in result.stderr
+
+
+def test_ring_attention_is_refused():
+    toy, ring = wan(), ParallelConfig(context_parallel_config=ContextParallelConfig(ring_degree=2))
+    sparsevid.enable(toy.model)
+    with pytest.raises(ValueError, match="ring attention"):
+        toy.model.blocks[0].attn1.processor._parallel_config = ring
+    toy.model._parallel_config = ring
+    with pytest.raises(ValueError, match="ring attention"):
+        sparsevid.enable(toy.model)
+
+
+if __name__ == "__main__":
+    with torch.no_grad(), process_group(2, torch.device("cpu")):
+        if sys.argv[1] == "die" and torch.distributed.get_rank() == 1:
+            sys.exit("rank 1 gives up")
+        compare_with_one_process("wan", attach_first=False)
+        for model_name in ("wan", "hunyuan", "hunyuan-token-replace"):
+            compare_with_one_process(model_name, attach_first=True)
