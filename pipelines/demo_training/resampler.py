@@ -4,10 +4,10 @@ import torch
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor, nn
 
-# Eight channels carry (+RGB, -RGB, +BALLAST, -BALLAST). Their mean is 0 and the ballast fixes their
+# The channels carry (+RGB, -RGB, zeros, +BALLAST, -BALLAST). Their mean is 0 and the ballast fixes their
 # variance, which makes the last group norm linear; silu(x) - silu(-x) = x then undoes the activation.
 BALLAST = 256.0
-CHANNELS = 8
+CHANNELS = 16  # eight would do, but torch's fast CPU convolution starts above that
 
 _SAME_PIXEL, _MEAN_OF_PAIR, _BILINEAR = (0.0, 1.0, 0.0), (0.0, 0.5, 0.5), (0.25, 0.5, 0.25)
 _SAME_FRAME, _BLEND_FRAMES = (0.0, 0.0, 1.0), (0.0, 0.5, 0.5)
@@ -30,11 +30,11 @@ def build_resampler() -> AutoencoderKLHunyuanVideo:
     # With zero weights every residual block is the identity.
     for parameter in vae.parameters():
         parameter.zero_()
-    signs = torch.cat([torch.eye(3), -torch.eye(3), torch.zeros(2, 3)])
+    signs = torch.cat([torch.eye(3), -torch.eye(3), torch.zeros(CHANNELS - 6, 3)])
     for coder in (vae.encoder, vae.decoder):
         _set_filter(coder.conv_in.conv, signs, _SAME_FRAME, _SAME_PIXEL)
         coder.conv_in.conv.bias[-2:] = torch.tensor([BALLAST, -BALLAST])
-        coder.conv_norm_out.weight[:6] = BALLAST / 2
+        coder.conv_norm_out.weight[:6] = BALLAST * (2 / CHANNELS) ** 0.5
         _set_filter(coder.conv_out.conv, signs.T, _SAME_FRAME, _SAME_PIXEL)
     for level, (shrink, grow) in enumerate([(_MEAN_OF_PAIR, _BILINEAR), (_SAME_PIXEL, _SAME_PIXEL)]):
         identity = torch.eye(CHANNELS)
