@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .masks.halving import LEAF
 from .masks.order import ORDERS
 from .masks.scores import RANKINGS
 from .masks.select import check_sparsity
@@ -14,7 +13,7 @@ from .ops.checks import are_counts, is_count
 from .ops.registry import BACKENDS
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
-TAIL_GROUPS = (0, LEAF // 2, *BLOCK_SIZES)
+TAIL_GROUPS = (0, 16, *BLOCK_SIZES)
 
 Auto = Literal["auto"]
 

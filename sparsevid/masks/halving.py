@@ -13,41 +13,45 @@ from torch import Tensor
 
 from ..ops.sabi import block_count
 
-LEAF = 32  # parts stop here: the finest tail and the block scores pool runs of this size
 MIN_SAMPLE, MAX_SAMPLE = 64, 512
 POWER_STEPS, TWO_MEANS_STEPS = 2, 4
-SHARPNESS = 6.0  # of the soft assignment to either side
+SHARPNESS = 3.0  # of the soft assignment to either side; 6 is no better, and magnifies rounding noise
+DAMPING = 0.1
 
 
 class _Level(NamedTuple):
     slots: Tensor  # [parts, longest]: each part's positions, its last repeated as filler
     filler: Tensor  # [parts, longest], bool
     real: Tensor  # where the positions lie in the flattened slots
-    sample: Tensor  # [parts, sampled]: 0, 1, 2, ..., starting over in a part that is too small
+    sample: Tensor | None  # [parts, sampled]: 0, 1, 2, ..., starting over in a small part; None for all
 
 
-def halving_order(points: Tensor, block: int, direction: Callable[[Tensor], Tensor]) -> Tensor:
-    """[heads, tokens] indices into `points` [heads, tokens, features]. Cuts fall on block borders.
+def halving_order(points: Tensor, block: int, leaf: int, direction: Callable[[Tensor], Tensor]) -> Tensor:
+    """[heads, tokens] indices into `points` [heads, tokens, features]. Cuts fall on block borders,
+    and inside a block go on down to `leaf` tokens.
 
     `direction` maps centred samples [..., count, features] to the axes to sort along, [..., 1, features].
     """
     heads, tokens, features = points.shape
     # After a fixed shuffle, a part's lowest indices are a fair sample of it, however it is sorted.
     shuffle = _shuffle(tokens, points.device)
-    order, flat = torch.arange(tokens, device=points.device).expand(heads, -1), points[:, shuffle].flatten(0, 1)
+    order, flat = torch.arange(tokens, device=points.device).expand(heads, -1), points.index_select(1, shuffle).flatten(0, 1)
     offsets = torch.arange(heads, device=points.device)[:, None, None] * tokens
 
     def points_at(indices: Tensor) -> Tensor:
         return flat.index_select(0, (indices + offsets).flatten()).view(*indices.shape, features)
 
-    for level in _levels(tokens, block, points.device):
-        members = order[:, level.slots]
-        lowest = members.float().masked_fill(level.filler, torch.inf).topk(level.sample.shape[1], largest=False).values
-        sample = points_at(lowest.gather(-1, level.sample.expand(heads, -1, -1)).long())
-        position = direction(sample - sample.mean(-2, keepdim=True)) @ points_at(members).mT
+    for level in _levels(tokens, block, min(leaf, block), points.device):
+        members = order.index_select(1, level.slots.flatten()).view(heads, *level.slots.shape)
+        sample = parts = points_at(members)
+        if level.sample is not None:
+            candidates = members.float().masked_fill(level.filler, torch.inf)
+            lowest = candidates.topk(level.sample.shape[1], largest=False).values
+            sample = points_at(lowest.gather(-1, level.sample.expand(heads, -1, -1)).long())
+        position = direction(sample - sample.mean(-2, keepdim=True)) @ parts.mT
         # Even for NaN input the filler must sort last, or the result is no permutation.
         ranks = position[:, :, 0].nan_to_num().masked_fill(level.filler, torch.inf).argsort(stable=True)
-        order = members.gather(-1, ranks).flatten(1)[:, level.real]
+        order = members.gather(-1, ranks).flatten(1).index_select(1, level.real)
     return shuffle[order]
 
 
@@ -57,11 +61,13 @@ def two_means_direction(sample: Tensor) -> Tensor:
     axis = sample.gather(-2, farthest.expand(*sample.shape[:-2], 1, sample.shape[-1]))
     for _ in range(POWER_STEPS):
         axis = torch.nn.functional.normalize(axis @ sample.mT @ sample, dim=-1)
+    border = torch.zeros_like(axis[..., :1])
     for _ in range(TWO_MEANS_STEPS):
-        position = axis @ sample.mT
-        position = position - position.sort().values[..., position.shape[-1] // 2, None]
-        side = (SHARPNESS * position / position.abs().mean(-1, keepdim=True).clamp(min=1e-30)).tanh()
-        axis = side @ sample
+        position = torch.nn.functional.normalize(axis @ sample.mT, p=1, dim=-1) * (SHARPNESS * sample.shape[-2])
+        # A damped Newton step towards the median, where the cut will fall; sorting for it is slower.
+        side = (position - border).tanh()
+        border = border + side.mean(-1, keepdim=True) / (1 + DAMPING - side.square().mean(-1, keepdim=True))
+        axis = (position - border).tanh() @ sample
     return axis
 
 
@@ -71,10 +77,10 @@ def widest_axis(sample: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=8)
-def _levels(tokens: int, block: int, device: torch.device) -> list[_Level]:
-    leaf, levels, sizes = min(LEAF, block), [], [tokens]
+def _levels(tokens: int, block: int, leaf: int, device: torch.device) -> list[_Level]:
+    levels, sizes = [], [tokens]
     while max(sizes) > leaf:
-        levels.append(_Level(*(table.to(device) for table in _level_tables(sizes))))
+        levels.append(_level(sizes, device))
         sizes = [half for size in sizes for half in _halves(size, block if size > block else leaf) if half]
     return levels
 
@@ -84,11 +90,13 @@ def _halves(size: int, unit: int) -> tuple[int, int]:
     return first, size - first
 
 
-def _level_tables(part_sizes: list[int]) -> tuple[Tensor, ...]:
+def _level(part_sizes: list[int], device: torch.device) -> _Level:
     sizes, longest = torch.tensor(part_sizes, device="cpu")[:, None], max(part_sizes)
     starts, steps = sizes.cumsum(0) - sizes, torch.arange(longest, device="cpu")
     filler, sampled = steps >= sizes, min(max(longest // 4, MIN_SAMPLE), MAX_SAMPLE)
-    return starts + steps.minimum(sizes - 1), filler, (~filler).flatten().nonzero()[:, 0], steps[:sampled] % sizes
+    slots, real = starts + steps.minimum(sizes - 1), (~filler).flatten().nonzero()[:, 0]
+    sample = (steps[:sampled] % sizes).to(device) if sampled < longest or filler.any() else None
+    return _Level(slots.to(device), filler.to(device), real.to(device), sample)
 
 
 @functools.lru_cache(maxsize=8)

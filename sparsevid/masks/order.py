@@ -11,6 +11,8 @@ from .frame import Budget, Grid
 from .halving import halving_order, two_means_direction, widest_axis
 
 ORDERS = ("content", "tiles", "raster")
+KEY_LEAF = 32  # the tail and the block scores pool runs of this many keys
+QUERY_LEAF = 64  # finer cuts cost time and gain nothing
 
 
 def order_tokens(
@@ -22,20 +24,20 @@ def order_tokens(
     """
     (heads, tokens, _), (left, right, top, bottom) = q.shape, budget.frame
 
-    def arrange(x: Tensor, against: Tensor | None, block: int, first_block: int, end_block: int) -> Tensor:
+    def arrange(x: Tensor, against: Tensor | None, block: int, leaf: int, first_block: int, end_block: int) -> Tensor:
         indices = torch.arange(tokens, device=x.device).repeat(heads, 1)
         start, stop = first_block * block, min(end_block * block, tokens)
         if order == "content" and start < stop:
             features = content_features(x[:, start:stop], against)
-            indices[:, start:stop] = halving_order(features, block, two_means_direction) + start
+            indices[:, start:stop] = halving_order(features, block, leaf, two_means_direction) + start
         elif order == "tiles" and start < stop:
             indices[:, start:stop] = _tile_order(grid, start, stop, block, x.device)
         return indices
 
     # Measuring keys by their logits too scored worse: it mixes keys whose values differ.
     return (
-        arrange(q, k, block_shape[0], top, budget.rows - bottom),
-        arrange(k, None, block_shape[1], left, budget.columns - right),
+        arrange(q, k, block_shape[0], QUERY_LEAF, top, budget.rows - bottom),
+        arrange(k, None, block_shape[1], KEY_LEAF, left, budget.columns - right),
     )
 
 
@@ -54,4 +56,4 @@ def _tile_order(grid: Grid, start: int, stop: int, block: int, device: torch.dev
     """Halving the tokens' coordinates gives near-cubic tiles on any grid."""
     axes = (torch.arange(size, dtype=torch.float32, device="cpu") for size in grid)
     coordinates = torch.cartesian_prod(*axes)[None, start:stop]
-    return (halving_order(coordinates, block, widest_axis) + start).to(device)
+    return (halving_order(coordinates, block, KEY_LEAF, widest_axis) + start).to(device)

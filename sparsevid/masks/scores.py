@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..ops.problem import BlockShape, group_means
 from ..ops.sabi import block_count
-from .halving import LEAF
+from .order import KEY_LEAF
 
 RANKINGS = ("error", "pooled")
 QUERY_GROUP = 16
@@ -21,7 +21,7 @@ def score_blocks(ranking: str, q: Tensor, k: Tensor, v: Tensor, block_shape: Blo
 
 def _error_scores(q: Tensor, k: Tensor, v: Tensor, block_shape: BlockShape, scale: float) -> Tensor:
     """A centroid's error grows with the attention it gets, and with the spread of its keys and of its values."""
-    (block_q, block_kv), key_group = block_shape, min(LEAF, block_shape[1])
+    (block_q, block_kv), key_group = block_shape, min(KEY_LEAF, block_shape[1])
     probes, centroids = group_means(q, QUERY_GROUP).float() * scale, group_means(k, key_group).float()
     spread = _spread(k, key_group) * _spread(v, key_group)
     # Without a floor, blocks of equal keys or values would all score zero, whatever attention they get.
