@@ -6,7 +6,7 @@ from torch import Tensor
 from .checks import are_counts, check_qkv
 from .problem import BlockShape, Problem
 from .registry import REFERENCE, choose_backend
-from .sabi import block_count, check_sabi
+from .sabi import block_count, check_sabi, mask_from_sabi, sabi_from_mask
 
 MAX_BLOCK = 4096
 
@@ -37,11 +37,13 @@ def _operator(
     q: Tensor, k: Tensor, v: Tensor, sabi: Tensor, block_q: int, block_kv: int, scale: float | None, backend: str
 ) -> tuple[Tensor, Tensor]:
     batch, heads, queries, dim = q.shape
-    check_sabi(sabi, (batch, heads, block_count(queries, block_q), block_count(k.shape[2], block_kv)))
+    columns = block_count(k.shape[2], block_kv)
+    check_sabi(sabi, (batch, heads, block_count(queries, block_q), columns))
     kernel = choose_backend(backend, q.device, q.dtype, dim, (block_q, block_kv)) or REFERENCE
     if q.numel() == 0 or sabi.numel() == 0:
         return _no_keys(q)
-    problem = Problem(q, k, v, sabi.to(q.device), (block_q, block_kv), dim**-0.5 if scale is None else scale)
+    ascending = sabi_from_mask(mask_from_sabi(sabi.to(q.device), columns))
+    problem = Problem(q, k, v, ascending, (block_q, block_kv), dim**-0.5 if scale is None else scale)
     with torch.autocast(q.device.type, enabled=False):
         out, lse = kernel.attend(problem)
     return out.contiguous(), lse.contiguous()

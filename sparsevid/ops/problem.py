@@ -48,7 +48,7 @@ class ExtraKeys(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Tensors are [batch, heads, tokens, dim]. `sabi` is trusted."""
+    """Tensors are [batch, heads, tokens, dim]. `sabi` is trusted, and its rows ascend."""
 
     q: Tensor
     k: Tensor

@@ -6,14 +6,17 @@ import warnings
 import torch
 
 from .backend import Backend
+from .blitz import BlitzBackend
 from .cpu import CpuBackend
+from .npu import TorchNpuBackend
 from .problem import BlockShape, Case
 from .reference import ReferenceBackend
 from .selfcheck import self_check
+from .triton import TritonBackend
 
 REFERENCE = ReferenceBackend()
 # In order of preference.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CpuBackend(), REFERENCE)}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CpuBackend(), TritonBackend(), BlitzBackend(), TorchNpuBackend(), REFERENCE)}
 
 
 class BackendError(RuntimeError):

@@ -17,7 +17,7 @@ from tests.support.models import SMALL, TOYS, wan
 
 def compare_with_one_process(name, attach_first):
     toy = TOYS[name]()
-    toy.inputs["hidden_states"] = randn(2, 4, 5, 10, 14)  # 175 tokens
+    toy.inputs |= {"hidden_states": randn(2, 4, 5, 10, 14), "return_dict": False}  # 175 tokens
     stock = toy()
     processor = sparsevid.enable(toy.model, sparsity=0.6, **SMALL)
     expected = toy()

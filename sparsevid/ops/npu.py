@@ -1,0 +1,43 @@
+"""The `torch_npu` back end: the block-sparse operator that ships with torch_npu."""
+
+import torch
+from torch import Tensor
+
+from .ascend import AscendBackend, torch_npu
+from .problem import BlockShape, Case
+
+
+class TorchNpuBackend(AscendBackend):
+    name = "torch_npu"
+
+    def why_missing(self) -> str | None:
+        if reason := super().why_missing():
+            return reason
+        if not hasattr(torch_npu(), "npu_block_sparse_attention"):
+            return "this torch_npu lacks npu_block_sparse_attention: upgrade to 2.10 or later"
+        return None
+
+    def why_unfit(self, case: Case) -> str | None:
+        if case.dtype == torch.float32 or case.dim not in (64, 128):
+            return f"it takes bf16 and fp16 at head dims 64 and 128, not {case.dtype} at {case.dim}"
+        if case.block_shape[1] % 128:
+            return f"it takes key blocks that are multiples of 128, not {case.block_shape[1]}"
+        return None
+
+    def attend_blocks(
+        self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, block_shape: BlockShape, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = torch_npu().npu_block_sparse_attention(
+            q,
+            k,
+            v,
+            kept.to(torch.int8),
+            list(block_shape),
+            q_input_layout="BNSD",
+            kv_input_layout="BNSD",
+            num_key_value_heads=k.shape[1],
+            scale_value=scale,
+            inner_precise=0,  # softmax in fp32, which bf16 requires
+            softmax_lse_flag=1,
+        )
+        return out, lse[..., 0]

@@ -1,0 +1,108 @@
+"""The Triton kernel: flash attention over a row's kept blocks, then its tail and text, in one online softmax."""
+
+import triton
+import triton.language as tl
+
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+SABI_PADDING, SABI_STEP = tl.constexpr(0xFFFF), tl.constexpr(256)
+
+
+@triton.jit
+def _load_rows(  # type: ignore[no-untyped-def]
+    base, stride, first, count, ROWS: tl.constexpr, DIM: tl.constexpr, WIDE_DIM: tl.constexpr, RAGGED: tl.constexpr
+):
+    """[ROWS, WIDE_DIM], zero past DIM and, if RAGGED, past `count`. Only the tile's origin needs 64 bits."""
+    rows, features = tl.arange(0, ROWS), tl.arange(0, WIDE_DIM)
+    pointers = base + first.to(tl.int64) * stride + (rows[:, None] * stride + features[None, :])
+    if RAGGED:
+        tile = tl.load(pointers, (first + rows[:, None] < count) & (features[None, :] < DIM), other=0.0)
+    elif DIM < WIDE_DIM:
+        tile = tl.load(pointers, features[None, :] < DIM, other=0.0)
+    else:
+        tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def _absorb(out, total, peak, logits, scale, values):  # type: ignore[no-untyped-def]
+    """One step of the online softmax, in base 2. `scale` is positive."""
+    new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
+    weights = tl.exp2(logits * scale - new_peak[:, None])
+    rescale = tl.exp2(peak - new_peak)
+    out = tl.dot(weights.to(values.dtype), values, out * rescale[:, None], input_precision="ieee")
+    return out, total * rescale + tl.sum(weights, 1), new_peak
+
+
+@triton.jit
+def block_sparse_kernel(  # type: ignore[no-untyped-def]
+    Q, K, V, KTiles, VTiles, ExtraK, ExtraV, ExtraBias, ExtraBlock, Sabi, Kept, Out, Lse,
+    q_batch, q_head, q_token, k_batch, k_head, k_token, v_batch, v_head, v_token,
+    heads, queries, keys, extras, sabi_width, scale,
+    DIM: tl.constexpr, WIDE_DIM: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, TILE_EDGE: tl.constexpr, DESCRIPTORS: tl.constexpr,
+):  # fmt: skip
+    """One program for each tile of queries, head and sample. Rows of `Sabi` ascend."""
+    first_query, head, batch = tl.program_id(0) * TILE_Q, tl.program_id(1), tl.program_id(2)
+    wide_head, wide_batch = head.to(tl.int64), batch.to(tl.int64)
+    sequence = wide_batch * heads + head
+    row = sequence * tl.cdiv(queries, BLOCK_Q) + first_query // BLOCK_Q
+    Sabi += row * sabi_width
+    Kept += row * tl.cdiv(keys, BLOCK_KV)
+    K += wide_batch * k_batch + wide_head * k_head
+    V += wide_batch * v_batch + wide_head * v_head
+    q = _load_rows(Q + wide_batch * q_batch + wide_head * q_head, q_token, first_query, queries, TILE_Q, DIM, WIDE_DIM, True)
+
+    whole_columns, whole_kept = keys // BLOCK_KV, 0
+    for start in tl.range(0, sabi_width, SABI_STEP, num_stages=1):
+        slots = start + tl.arange(0, SABI_STEP)
+        entries = tl.load(Sabi + slots, slots < sabi_width, other=SABI_PADDING).to(tl.int32)
+        whole_kept += tl.sum((entries < whole_columns).to(tl.int32))
+
+    # A finite start, so that a tile with no visible key adds nothing instead of NaN.
+    peak = tl.full([TILE_Q], -1e30, tl.float32)
+    total = tl.zeros([TILE_Q], tl.float32)
+    out = tl.zeros([TILE_Q, WIDE_DIM], tl.float32)
+    scale *= LOG2_E
+
+    # Whole blocks: nearly all the work, and free of masks.
+    for step in range(whole_kept * (BLOCK_KV // TILE_KV)):
+        block = tl.load(Sabi + step // (BLOCK_KV // TILE_KV)).to(tl.int32)
+        first = block * BLOCK_KV + step % (BLOCK_KV // TILE_KV) * TILE_KV
+        if DESCRIPTORS:
+            k = KTiles.load([batch, head, first, 0]).reshape(TILE_KV, WIDE_DIM)
+            v = VTiles.load([batch, head, first, 0]).reshape(TILE_KV, WIDE_DIM)
+        else:
+            k = _load_rows(K, k_token, first, keys, TILE_KV, DIM, WIDE_DIM, False)
+            v = _load_rows(V, v_token, first, keys, TILE_KV, DIM, WIDE_DIM, False)
+        out, total, peak = _absorb(out, total, peak, tl.dot(q, k.T, input_precision="ieee"), scale, v)
+
+    # The ragged last block, if there is one and this row keeps it.
+    keeps_last = tl.load(Kept + whole_columns, whole_columns * BLOCK_KV < keys, other=0) != 0
+    for edge in tl.range(0, tl.where(keeps_last, keys % BLOCK_KV, 0), TILE_EDGE, num_stages=1):
+        edge_first = whole_columns * BLOCK_KV + edge
+        edge_k = _load_rows(K, k_token, edge_first, keys, TILE_EDGE, DIM, WIDE_DIM, True)
+        edge_v = _load_rows(V, v_token, edge_first, keys, TILE_EDGE, DIM, WIDE_DIM, True)
+        inside = edge_first + tl.arange(0, TILE_EDGE) < keys
+        logits = tl.where(inside[None, :], tl.dot(q, edge_k.T, input_precision="ieee"), -float("inf"))
+        out, total, peak = _absorb(out, total, peak, logits, scale, edge_v)
+
+    # Centroids of the blocks that this row skips, and the text.
+    ExtraK += sequence * extras * DIM
+    ExtraV += sequence * extras * DIM
+    for extra in tl.range(0, tl.cdiv(extras, TILE_EDGE), num_stages=2):
+        extra_first = tl.cast(extra, tl.int32) * TILE_EDGE
+        indices = extra_first + tl.arange(0, TILE_EDGE)
+        owner = tl.load(ExtraBlock + indices, indices < extras, other=-1)
+        bias = tl.load(ExtraBias + indices, indices < extras, other=-float("inf")) * LOG2_E
+        bias = tl.where(tl.load(Kept + owner, owner >= 0, other=0) != 0, -float("inf"), bias)
+        extra_k = _load_rows(ExtraK, DIM, extra_first, extras, TILE_EDGE, DIM, WIDE_DIM, True)
+        extra_v = _load_rows(ExtraV, DIM, extra_first, extras, TILE_EDGE, DIM, WIDE_DIM, True)
+        logits = tl.dot(q, extra_k.T, input_precision="ieee") * scale + bias[None, :]
+        out, total, peak = _absorb(out, total, peak, logits, 1.0, extra_v)
+
+    rows, features = tl.arange(0, TILE_Q), tl.arange(0, WIDE_DIM)
+    origin, real = sequence * queries + first_query, first_query + rows < queries
+    divisor = tl.where(total == 0, 1.0, total)
+    tl.store(Lse + origin + rows, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) * LN_2), real)
+    out = (out / divisor[:, None]).to(Out.dtype.element_ty)
+    tl.store(Out + origin * DIM + (rows[:, None] * DIM + features[None, :]), out, real[:, None] & (features[None, :] < DIM))
