@@ -1,5 +1,6 @@
 """Training-free block-sparse attention for diffusers' video models."""
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from .attention import sparse_attention
 from .settings import Settings
 
 if TYPE_CHECKING:
+    from .text.unpad import repad, unpad
     from .video.enable import disable, enable
     from .video.model import VideoModel
     from .video.table import register_model
@@ -22,8 +24,14 @@ __all__ = [
     "masks",
     "ops",
     "register_model",
+    "repad",
     "sparse_attention",
+    "unpad",
 ]
+
+# The kernels and the method also run without transformers.
+with contextlib.suppress(ImportError):
+    importlib.import_module(".text.backend", __name__).register()
 
 # Loaded on first use, so that the kernels and the method run without diffusers.
 _LAZY = {
@@ -32,6 +40,8 @@ _LAZY = {
     "disable": ".video.enable",
     "enable": ".video.enable",
     "register_model": ".video.table",
+    "repad": ".text.unpad",
+    "unpad": ".text.unpad",
 }
 
 

@@ -2,5 +2,6 @@
 
 from .block_sparse import block_sparse_attention
 from .merge import merge_attention
+from .varlen import varlen_attention
 
-__all__ = ["block_sparse_attention", "merge_attention"]
+__all__ = ["block_sparse_attention", "merge_attention", "varlen_attention"]

@@ -24,15 +24,15 @@ def self_check(backend: Backend, case: Case) -> str | None:
         except Exception as error:  # a vendor's kernel may raise anything
             return f"it raised {type(error).__name__}: {error}"
         expected_out, expected_lse = reference.attend(_problem(case, kept, with_extras, cpu))
-        if not _agrees(out, expected_out):
+        if not agrees(out, expected_out):
             unmasked, _ = reference.attend(_problem(case, torch.ones_like(kept), with_extras, cpu))
-            return "it ignores its block mask" if _agrees(out, unmasked) else "its output is wrong"
+            return "it ignores its block mask" if agrees(out, unmasked) else "its output is wrong"
         if lse.shape != expected_lse.shape or not (lse - expected_lse).abs().max() <= TOLERANCE:
             return "its log-sum-exp is wrong"
     return None
 
 
-def _agrees(out: Tensor, expected: Tensor) -> bool:
+def agrees(out: Tensor, expected: Tensor) -> bool:
     """Query by query, so that one bad row is not averaged away."""
     expected = expected.float()
     return out.shape == expected.shape and bool(

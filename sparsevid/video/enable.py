@@ -5,15 +5,20 @@ from typing import Any
 from diffusers import DiffusionPipeline
 from torch import nn
 
+from ..text.unpad import repad, unpad
 from .attachment import attach, attention_modules, detach
+from .encoders import safe_encoders
 from .notices import transformers_of, uncompiled
 from .processor import BlitzProcessor
 
 
 def enable(
-    target: DiffusionPipeline | nn.Module, processor: BlitzProcessor | None = None, /, **settings: Any
+    target: DiffusionPipeline | nn.Module, processor: BlitzProcessor | None = None, /, *, unpad_text: bool = True, **settings: Any
 ) -> BlitzProcessor:
-    """Speed up every transformer of `target`, with `processor` or one made from `settings`. Returns it."""
+    """Speed up every transformer of `target`, with `processor` or one made from `settings`, and return that.
+
+    A pipeline's text encoders are unpadded too, where that leaves the video the same.
+    """
     if processor is not None and (settings or not isinstance(processor, BlitzProcessor)):
         raise TypeError("give enable either a BlitzProcessor or keyword settings, such as sparsity=0.8")
     processor, transformers = processor or BlitzProcessor(**settings), _transformers(target)
@@ -21,6 +26,8 @@ def enable(
         attention_modules(transformer)  # so that none is changed if one is refused
     for transformer in transformers:
         attach(transformer, processor.router)
+    for encoder in safe_encoders(target):
+        (unpad if unpad_text else repad)(encoder)
     return processor
 
 
@@ -28,6 +35,8 @@ def disable(target: DiffusionPipeline | nn.Module) -> None:
     """Undo `enable` or `set_attn_processor(BlitzProcessor(...))`."""
     for transformer in _transformers(target):
         detach(transformer)
+    for encoder in safe_encoders(target):
+        repad(encoder)
 
 
 def _transformers(target: DiffusionPipeline | nn.Module) -> list[nn.Module]:

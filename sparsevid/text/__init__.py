@@ -1,0 +1,1 @@
+"""Text encoders without padding, and the "sparsevid" attention back end of transformers."""
