@@ -1,7 +1,12 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from sparsevid.ops import registry
+from sparsevid.ops.varlen import api as varlen
+from tests.support import ascend as stand_ins
 
 
 @pytest.fixture(autouse=True)
@@ -13,9 +18,18 @@ def _inference():
 @pytest.fixture
 def fresh_registry():
     """Back ends are chosen and checked once per process; this forgets those verdicts."""
-    caches = (registry.choose_backend, registry.why_unusable)
+    caches = (registry.choose_backend, registry.why_unusable, varlen._self_check)
     for cache in caches:
         cache.cache_clear()
     yield
     for cache in caches:
         cache.cache_clear()
+
+
+@pytest.fixture
+def ascend(monkeypatch, fresh_registry):
+    """Stand-ins for the Ascend modules. Returns torch_bsa's, whose kernel a test may replace."""
+    torch_bsa = SimpleNamespace(blitz_sparse_attention=stand_ins.blitz_sparse_attention)
+    monkeypatch.setitem(sys.modules, "torch_bsa", torch_bsa)
+    monkeypatch.setitem(sys.modules, "torch_npu", stand_ins.torch_npu)
+    return torch_bsa

@@ -14,17 +14,17 @@ from .kernel import kernel_work
 from .timing import Work, time_interleaved
 from .workload import Workload
 
+PUBLISHED_GRIDS = {118806: (33, 45, 80), 32760: (21, 30, 52)}  # HunyuanVideo at 720p, Wan at 480p
+
 
 def grid_of(tokens: int) -> Grid:
-    """A grid of about that many tokens, with frames of 32 by 32 or more."""
-    side = max(32, math.isqrt(tokens // 32)) if tokens >= 2048 else math.isqrt(tokens // 2) or 1
-    return max(1, tokens // side**2), side, side
+    """A grid of that many tokens, or a little fewer; any left over are text."""
+    side = 32 if tokens >= 2048 else math.isqrt(tokens // 2) or 1
+    return PUBLISHED_GRIDS.get(tokens, (tokens // side**2, side, side))
 
 
 def bench_attention(workload: Workload) -> list[dict[str, Any]]:
-    """Tokens that the grid leaves over count as text, so the grid is cut to leave none."""
     grid = grid_of(workload.tokens)
-    workload = Workload(**{**vars(workload), "tokens": math.prod(grid)})
     qkv, block_shape = workload.qkv(), workload.kernel().block_shape
     dense = dense_kernels(*qkv)
     rivals: dict[Any, Work] = dict(dense)

@@ -17,6 +17,7 @@ _SUITES = {
     "attention": (32768, (0.5, 0.8, 0.9)),
     "model": (8192, (0.5, 0.8)),
     "sweep": (16384, (0.5, 0.8, 0.9)),
+    "tiles": (1024, (0.5, 0.9)),
     "text": (0, ()),
 }
 _ACCELERATOR_TOKENS, _ACCELERATOR_HEADS, _CPU_HEADS = 118806, 24, 2
@@ -34,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default="kernel",
         choices=_SUITES,
-        help="the kernel alone (default), the whole attention, a small Wan model, block shapes and frames, or text encoders",
+        help="the kernel alone (default), the whole attention, a small Wan model, block shapes and frames, "
+        "the Triton kernel's tile settings, or text encoders",
     )
     parser.add_argument("--device", help="default: the accelerator, if any")
     parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, else bf16")
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..bench import kernel, method
+    from ..bench import kernel, method, tiles
     from ..bench.workload import Workload
 
     device, (cpu_tokens, sparsities) = find_device(arguments.device), _SUITES[arguments.suite]
@@ -78,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.suite == "kernel":
         rows = kernel.bench_kernel(workload, flex=not arguments.no_flex)
     else:
-        suites = {"attention": method.bench_attention, "model": method.bench_model, "sweep": kernel.bench_sweep}
+        suites = {"attention": method.bench_attention, "model": method.bench_model, "sweep": kernel.bench_sweep, "tiles": tiles.bench_tiles}
         rows = suites[arguments.suite](workload)
     print(format_table(rows))
     if arguments.csv:

@@ -6,6 +6,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 PERCEPTUAL_MODEL = "facebook/dinov2-small"
 PERCEPTUAL_FRAMES = 8
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def psnr(dense: np.ndarray, sparse: np.ndarray) -> float:
@@ -41,7 +42,9 @@ class PerceptualDistance:
         return float(1 - torch.cosine_similarity(a, b, dim=-1).mean())
 
     def _features(self, frames: np.ndarray) -> torch.Tensor:
-        pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 255
-        pixels = torch.nn.functional.interpolate(pixels, (224, 224), mode="bilinear", antialias=True)
-        imagenet_mean, imagenet_std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        return self.model(pixel_values=(pixels - imagenet_mean) / imagenet_std).last_hidden_state
+        return self.model(pixel_values=dinov2_pixels(torch.from_numpy(frames), (224, 224))).last_hidden_state
+
+
+def dinov2_pixels(frames: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    pixels = torch.nn.functional.interpolate(frames.permute(0, 3, 1, 2) / 255, size, mode="bilinear", antialias=True)
+    return (pixels - torch.tensor(IMAGENET_MEAN)[:, None, None]) / torch.tensor(IMAGENET_STD)[:, None, None]

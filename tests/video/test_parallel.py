@@ -1,8 +1,6 @@
 """Ulysses on gloo processes. This file is also the script that they run."""
 
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +10,7 @@ from diffusers import ContextParallelConfig, ParallelConfig
 import sparsevid
 from sparsevid.generation.distributed import enable_ulysses, process_group
 from tests.support.exact import randn
+from tests.support.launch import torchrun
 from tests.support.models import SMALL, TOYS, wan
 
 
@@ -36,19 +35,13 @@ def compare_with_one_process(name, attach_first):
     torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
 
 
-def launch(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    root = Path(__file__).parents[2]
-    return subprocess.run([*command, *arguments], cwd=root, capture_output=True, text=True, timeout=240, check=False)
-
-
 def test_two_processes_equal_one():
-    result = launch("-m", "tests.video.test_parallel", "compare")
+    result = torchrun("-m", "tests.video.test_parallel", "compare")
     assert result.returncode == 0, result.stderr
 
 
 def test_a_rank_that_dies_ends_the_job():
-    result = launch("-m", "tests.video.test_parallel", "die")
+    result = torchrun("-m", "tests.video.test_parallel", "die")
     assert result.returncode != 0
     assert "rank 1 gives up" in result.stderr
 

@@ -1,0 +1,99 @@
+"""Choosing a back end, and the self-check that guards the choice."""
+
+import sys
+
+import pytest
+import torch
+
+import sparsevid
+from sparsevid.ops import block_sparse_attention
+from sparsevid.ops.cpu import CpuBackend
+from sparsevid.ops.registry import BackendError, choose_backend
+from tests.support.ascend import blitz_sparse_attention as sound
+from tests.support.exact import randn
+from tests.support.models import SMALL, wan
+
+CPU = torch.device("cpu")
+
+
+def every_block(sabi):
+    return torch.arange(sabi.shape[3]).expand(sabi.shape).to(torch.uint16).contiguous()
+
+
+def one_bad_row(*args, **kwargs):
+    out, lse = sound(*args, **kwargs)
+    out[0, -1, -1] = 0
+    return out, lse
+
+
+FAULTS = [
+    ("ignores its block mask", lambda *a, sabi, **k: sound(*a, sabi=every_block(sabi), **k)),
+    ("output is wrong", lambda *a, scale_value, **k: sound(*a, scale_value=128**-0.5, **k)),
+    ("output is wrong", lambda *a, **k: tuple(x * torch.nan for x in sound(*a, **k))),
+    ("output is wrong", one_bad_row),
+    ("log-sum-exp is wrong", lambda *a, **k: (sound(*a, **k)[0], sound(*a, **k)[1] * 1.4427)),
+    ("raised ZeroDivisionError", lambda *a, **k: 1 / 0),
+]
+
+
+@pytest.fixture
+def npu(ascend, monkeypatch):
+    """Makes `auto` try the Ascend back ends on CPU tensors."""
+    monkeypatch.setattr("sparsevid.ops.ascend.AscendBackend.device_type", "cpu")
+    monkeypatch.setattr(CpuBackend, "device_type", None)
+    return ascend
+
+
+def choose(name="auto"):
+    return choose_backend(name, CPU, torch.bfloat16, 128, None)
+
+
+def test_blitz_comes_first_and_the_generator_is_untouched(npu):
+    state = torch.get_rng_state()
+    assert (choose().name, choose().block_shape) == ("blitz", (128, 512))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("cause", "kernel"), FAULTS)
+def test_a_faulty_kernel_gives_way_with_one_warning_or_raises_if_named(npu, cause, kernel):
+    kernel.__doc__, npu.blitz_sparse_attention = sound.__doc__, kernel
+    with pytest.warns(RuntimeWarning, match=f"blitz.*self-check: .*{cause}.*Using torch_npu") as caught:
+        assert choose().name == choose().name == "torch_npu"
+    assert len(caught) == 1
+    with pytest.raises(BackendError, match=cause):
+        choose("blitz")
+
+
+def test_an_old_binding_is_passed_over(npu):
+    npu.blitz_sparse_attention = lambda *a, **k: None
+    with pytest.warns(RuntimeWarning, match="too old.*to upgrade"):
+        assert choose().name == "torch_npu"
+
+
+def test_a_missing_back_end_that_is_named_raises_at_once(fresh_registry, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with pytest.raises(BackendError, match="torch_npu is not installed"):
+        sparsevid.BlitzProcessor(backend="blitz")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device_type": None}, "no kernel for cpu devices"),
+        ({"attend": lambda self, problem: (problem.q, problem.q[..., 0])}, "output is wrong"),
+    ],
+)
+def test_the_last_resort_is_dense_and_says_so_once(fresh_registry, monkeypatch, change, message):
+    monkeypatch.setattr(CpuBackend, *next(iter(change.items())))
+    toy = wan()
+    stock, stats = toy(), sparsevid.enable(toy.model, **SMALL).stats
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        assert all(torch.equal(toy(), stock) for _ in range(2))
+    assert (len(caught), stats.dense_reasons) == (1, {"no kernel": 4})
+
+
+def test_the_operator_still_obeys_its_mask_without_a_kernel(fresh_registry):
+    q, sabi = randn(1, 1, 200, 300), torch.zeros(1, 1, 2, 1, dtype=torch.uint16)
+    with pytest.warns(RuntimeWarning, match="head dims up to 256"):
+        out, _ = block_sparse_attention(q, q, q, sabi)
+    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, q[:, :, :128], q[:, :, :128]))
