@@ -53,7 +53,9 @@ class AttentionInputs(torch.overrides.TorchFunctionMode):
 
 def footage_qkv(clip: str) -> Tensor:
     """[3, 1, heads, tokens, dim], without the class token."""
-    frames = torch.stack([torch.tensor(frame) for frame in itertools.islice(iio.imiter(clip, plugin="FFMPEG"), FRAMES.stop)])
+    frames = torch.stack(
+        [torch.tensor(frame) for frame in itertools.islice(iio.imiter(clip, plugin="FFMPEG"), FRAMES.stop)]
+    )
     model = AutoModel.from_pretrained(PERCEPTUAL_MODEL)
     with AttentionInputs() as seen:
         model(pixel_values=dinov2_pixels(frames[FRAMES], (GRID[1] * PATCH, GRID[2] * PATCH)))
@@ -65,14 +67,16 @@ def footage_qkv(clip: str) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("clips", nargs="+")
-    errors = defaultdict(list)
+    errors: dict[tuple[str, float], list[float]] = defaultdict(list)
     for clip in parser.parse_args().clips:
         q, k, v = footage_qkv(clip)
         dense = torch.nn.functional.scaled_dot_product_attention(q, k, v)
         for (method, settings), sparsity in itertools.product(METHODS.items(), SPARSITIES):
             out = sparse_attention(q, k, v, grid=GRID, sparsity=sparsity, **{"frame": NO_FRAME, **settings})
             errors[method, sparsity] += ((out - dense).norm(dim=(2, 3)) / dense.norm(dim=(2, 3)))[0].tolist()
-    print(format_table([{"method": m, **{str(s): statistics.fmean(errors[m, s]) for s in SPARSITIES}} for m in METHODS]))
+    print(
+        format_table([{"method": m, **{str(s): statistics.fmean(errors[m, s]) for s in SPARSITIES}} for m in METHODS])
+    )
 
 
 if __name__ == "__main__":

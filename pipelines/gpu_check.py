@@ -15,7 +15,13 @@ ROOT = Path(__file__).parent.parent
 TESTS = ["-m", "pytest", "-q", "-m", "gpu", "tests/ops/test_triton.py", "tests/ops/test_varlen.py"]
 TEST_SECONDS = 150
 # (suite, tokens, seconds allowed)
-BENCHMARKS = (("kernel", 118806, 70), ("kernel", 32760, 55), ("attention", 118806, 40), ("attention", 32760, 35), ("tiles", 32760, 120))
+BENCHMARKS = (
+    ("kernel", 118806, 70),
+    ("kernel", 32760, 55),
+    ("attention", 118806, 40),
+    ("attention", 32760, 35),
+    ("tiles", 32760, 120),
+)
 
 
 def run(arguments: list[str], seconds: int) -> bool:

@@ -57,7 +57,8 @@ def flow_matching_loss(transformer: nn.Module, encode: Encode, step: int) -> Ten
 
 
 def build_optimizers(transformer: nn.Module) -> list[torch.optim.Optimizer]:
-    matrices, others = [], []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, parameter in transformer.named_parameters():
         is_hidden_matrix = parameter.ndim == 2 and "blocks" in name and "norm" not in name
         (matrices if is_hidden_matrix else others).append(parameter)

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from .text.unpad import repad, unpad
     from .video.enable import disable, enable
     from .video.model import VideoModel
-    from .video.table import register_model
     from .video.processor import BlitzProcessor
+    from .video.table import register_model
 
 __all__ = [
     "BlitzProcessor",

@@ -36,7 +36,9 @@ def attend_sample(plan: Plan, q: Tensor, k: Tensor, v: Tensor, start: int, scale
         sabi = fill_budget(score_blocks(plan.ranking, q, k, v, plan.block_shape, scale)[None], plan.budget)
         # Attend to the kept blocks, the text and the tail, which the back end joins by log-sum-exp.
         tail = Tail.pool(k[None], v[None], plan.tail_group) if plan.tail_group else None
-        video_out, _ = plan.backend.attend(Problem(q[None], k[None], v[None], sabi, plan.block_shape, scale, text, tail))
+        video_out, _ = plan.backend.attend(
+            Problem(q[None], k[None], v[None], sabi, plan.block_shape, scale, text, tail)
+        )
         # Merge.
         put_back(video_out[0], q_order, out[:, start:stop])
     return sabi
@@ -65,7 +67,9 @@ def sparse_attention(
     if not are_counts(grid, 3, least=1):
         raise ValueError(f"grid must be (frames, height, width) in tokens, not {grid!r}")
     if not is_count(video_start) or q.shape[2] != k.shape[2] or video_start + math.prod(grid) > q.shape[2]:
-        raise ValueError(f"grid {grid} from token {video_start} does not fit {q.shape[2]} queries and {k.shape[2]} keys")
+        raise ValueError(
+            f"grid {grid} from token {video_start} does not fit {q.shape[2]} queries and {k.shape[2]} keys"
+        )
     if not are_counts(conditioning, 2):
         raise ValueError(f"conditioning must be two counts of latent frames, not {conditioning!r}")
     if schedule := settings.keys() & {"dense_above", "dense_layers", "min_tokens"}:

@@ -22,7 +22,11 @@ def find_device(name: str | None) -> torch.device:
         raise ValueError(f"device must be such as cpu, cuda, cuda:1 or npu, not {name!r}") from None
     if device.type == "cpu":
         return device
-    if accelerator is None or device.type != accelerator.type or (device.index or 0) >= torch.accelerator.device_count():
+    if (
+        accelerator is None
+        or device.type != accelerator.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
         found = f"{torch.accelerator.device_count()} {accelerator.type} devices" if accelerator else "only the cpu"
         raise ValueError(f"device {name} is not available: torch sees {found}")
     return device

@@ -46,7 +46,10 @@ def test_the_tail_is_exact_where_a_group_has_one_key():
 
 def test_text_and_conditioning_frames_are_exact():
     q, k, v = randn(3, 1, 2, 8 * 150 + 9, 16)
-    out, exact = sparse_attention(q, k, v, grid=(8, 10, 15), sparsity=0.9, conditioning=(1, 1)), exact_attention(q, k, v)[0]
+    out, exact = (
+        sparse_attention(q, k, v, grid=(8, 10, 15), sparsity=0.9, conditioning=(1, 1)),
+        exact_attention(q, k, v)[0],
+    )
     for rows in (slice(150), slice(7 * 150, None)):
         assert relative_error(out[:, :, rows], exact[:, :, rows]) < 1e-5
     assert relative_error(out, exact) > 0.1
@@ -102,7 +105,9 @@ def test_bad_arguments(change, cause):
 
 
 def test_runs_from_a_bare_checkout(tmp_path):
-    shutil.copytree(Path(sparsevid.__file__).parent, tmp_path / "sparsevid", ignore=shutil.ignore_patterns("*.so", "demo_*"))
+    shutil.copytree(
+        Path(sparsevid.__file__).parent, tmp_path / "sparsevid", ignore=shutil.ignore_patterns("*.so", "demo_*")
+    )
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["diffusers", "transformers", "yaml", "triton"]))

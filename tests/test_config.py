@@ -18,7 +18,12 @@ CLEAN = "sparsity: 0.8\nblock_shape: [128, 512]\ntail: 0\nnegative_prompt: 'no'\
 )
 def test_a_config_as_people_save_it(tmp_path, content):
     (tmp_path / "c.yaml").write_bytes(content)
-    assert read_config(tmp_path / "c.yaml") == {"sparsity": 0.8, "block_shape": (128, 512), "tail": 0, "negative_prompt": "no"}
+    assert read_config(tmp_path / "c.yaml") == {
+        "sparsity": 0.8,
+        "block_shape": (128, 512),
+        "tail": 0,
+        "negative_prompt": "no",
+    }
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ def identity_of(generation: Generation, device: torch.device) -> dict[str, Any]:
     identity = {
         **vars(generation),
         "model": fingerprint(Path(source if Path(source).is_dir() else DiffusionPipeline.download(source))),
-        "device": device.type if device.type in ("cpu", "mps") else torch.get_device_module(device).get_device_name(device),
+        "device": device.type
+        if device.type in ("cpu", "mps")
+        else torch.get_device_module(device).get_device_name(device),
         **{package: importlib.metadata.version(package) for package in ("torch", "diffusers")},
     }
     for name in _FILE_OPTIONS:

@@ -60,4 +60,6 @@ def _first_head_mask(seen: Observation) -> dict[str, Any]:
 
 def unpack_mask(mask: dict[str, Any]) -> np.ndarray:
     rows, columns = mask["shape"]
-    return np.unpackbits(np.frombuffer(base64.b64decode(mask["bits"]), np.uint8))[: rows * columns].reshape(rows, columns)
+    return np.unpackbits(np.frombuffer(base64.b64decode(mask["bits"]), np.uint8))[: rows * columns].reshape(
+        rows, columns
+    )

@@ -32,7 +32,9 @@ def render_report(sweep: Sweep, store: Store, outcomes: list[Outcome], best: Out
 
 
 def _section(outcome: Outcome, store: Store) -> dict[str, Any]:
-    worst_first = sorted((item for item in outcome.runs.items() if not item[1].error), key=lambda i: i[1].metrics["psnr"])
+    worst_first = sorted(
+        (item for item in outcome.runs.items() if not item[1].error), key=lambda i: i[1].metrics["psnr"]
+    )
     pictures = []
     if worst_first and (worst := worst_first[0][1]).mask:
         largest = max(error or 0 for step in worst.layer_errors for error in step)

@@ -45,7 +45,7 @@ class Runner:
                 continue
             renderer, label = self.renderer, self.sweep.label(settings) if settings else "dense"
             print(f"[{number}/{len(runs)}] {label}, seed {seed}: {prompt!r}", file=sys.stderr)
-            run = Run(prompt, seed, settings and vars(settings))
+            run = Run(prompt, seed, vars(settings) if settings else None)
             try:
                 self._measure(renderer, identifier, run, settings)
             except Exception as error:  # out of memory, a frame over budget, ...: the other runs may still work
@@ -76,7 +76,12 @@ class Runner:
             self.store.save_frames(identifier, render.clip.frames)
             return
         dense, sparse = self.store.load_frames(dense_id), render.clip.frames
-        measures = {"psnr": quality.psnr, "ssim": quality.ssim, "flicker": quality.flicker, "perceptual": self.perceptual}
+        measures = {
+            "psnr": quality.psnr,
+            "ssim": quality.ssim,
+            "flicker": quality.flicker,
+            "perceptual": self.perceptual,
+        }
         run.metrics |= {name: measure(dense, sparse) for name, measure in measures.items() if measure}
         Clip(_preview(dense, sparse), render.clip.fps).save(self.store.video(identifier, ".preview.mp4"))
 

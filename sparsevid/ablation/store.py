@@ -64,7 +64,11 @@ class Store:
 
     def load(self, identifier: str) -> Run | None:
         path = self.folder / "runs" / f"{identifier}.json"
-        return Run(**{name: value for name, value in _read_json(path).items() if name != "format"}) if path.exists() else None
+        return (
+            Run(**{name: value for name, value in _read_json(path).items() if name != "format"})
+            if path.exists()
+            else None
+        )
 
     def is_done(self, identifier: str) -> bool:
         return (run := self.load(identifier)) is not None and run.error is None

@@ -27,7 +27,9 @@ class Sweep:
 
     def label(self, settings: Settings) -> str:
         """The sparsity, and whatever else differs from the defaults."""
-        changed = (name for name, value in vars(settings).items() if name == "sparsity" or value != getattr(Settings, name))
+        changed = (
+            name for name, value in vars(settings).items() if name == "sparsity" or value != getattr(Settings, name)
+        )
         return " ".join(f"{name}={format_value(name, getattr(settings, name))}" for name in changed)
 
 

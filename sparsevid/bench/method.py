@@ -29,10 +29,18 @@ def bench_attention(workload: Workload) -> list[dict[str, Any]]:
     dense = dense_kernels(*qkv)
     rivals: dict[Any, Work] = dict(dense)
     for sparsity in workload.sparsities:
-        rivals["kernel", sparsity] = kernel_work(workload, qkv, workload.random_sabi(sparsity, block_shape, Frame()), block_shape)
+        rivals["kernel", sparsity] = kernel_work(
+            workload, qkv, workload.random_sabi(sparsity, block_shape, Frame()), block_shape
+        )
         for order in ("content", "tiles"):
             rivals[order, sparsity] = functools.partial(
-                sparse_attention, *qkv, grid=grid, sparsity=sparsity, frame=Frame(), order=order, backend=workload.backend
+                sparse_attention,
+                *qkv,
+                grid=grid,
+                sparsity=sparsity,
+                frame=Frame(),
+                order=order,
+                backend=workload.backend,
             )
     seconds = time_interleaved(rivals, workload.device, workload.rounds)
     baseline = min(seconds[name] for name in dense)

@@ -28,7 +28,9 @@ def bench_text(device: torch.device, dtype: torch.dtype, rounds: int) -> list[di
         for lengths in batches:
             mask = (torch.arange(PADDED_LENGTH) < torch.tensor(lengths)[:, None]).long().to(device)
             ids = torch.randint(1000, 20000, mask.shape, generator=torch.Generator().manual_seed(0)).to(device) * mask
-            rivals = {kind: functools.partial(model, input_ids=ids, attention_mask=mask) for kind, model in models.items()}
+            rivals = {
+                kind: functools.partial(model, input_ids=ids, attention_mask=mask) for kind, model in models.items()
+            }
             seconds = time_interleaved(rivals, device, rounds)
             rows.append(
                 {

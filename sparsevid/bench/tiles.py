@@ -25,9 +25,13 @@ def bench_tiles(workload: Workload) -> list[dict[str, Any]]:
     dense, densities = dense_kernels(q, k, v), {}
     rivals: dict[Any, Work] = dict(dense)
     for sparsity in workload.sparsities:
-        problem = Problem(q, k, v, workload.random_sabi(sparsity, block_shape, Frame()), block_shape, workload.dim**-0.5)
+        problem = Problem(
+            q, k, v, workload.random_sabi(sparsity, block_shape, Frame()), block_shape, workload.dim**-0.5
+        )
         densities[sparsity] = density_of(problem.sabi)
-        rivals |= those_that_run({(t, sparsity): functools.partial(TritonBackend(t).attend, problem) for t in CANDIDATES})
+        rivals |= those_that_run(
+            {(t, sparsity): functools.partial(TritonBackend(t).attend, problem) for t in CANDIDATES}
+        )
     seconds = time_interleaved(rivals, workload.device, workload.rounds)
     baseline = min(seconds.pop(name) for name in dense)
     return [

@@ -69,7 +69,9 @@ def _report(sweep: "Sweep", store: "Store", min_psnr: float) -> None:
     print(f"\nWrote {folder / 'report.html'} and {folder / 'results.csv'}")
     if best:
         write_text(folder / "best.yaml", summary.config_text(sweep, best))
-        print(f"Fastest at {min_psnr:g} dB or more: {best.label}, {best.point[0]:.2f}x; saved as {folder / 'best.yaml'}")
+        print(
+            f"Fastest at {min_psnr:g} dB or more: {best.label}, {best.point[0]:.2f}x; saved as {folder / 'best.yaml'}"
+        )
     else:
         (folder / "best.yaml").unlink(missing_ok=True)  # it answered another floor
         print(f"No setting reaches {min_psnr:g} dB")

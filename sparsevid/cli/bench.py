@@ -80,7 +80,12 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.suite == "kernel":
         rows = kernel.bench_kernel(workload, flex=not arguments.no_flex)
     else:
-        suites = {"attention": method.bench_attention, "model": method.bench_model, "sweep": kernel.bench_sweep, "tiles": tiles.bench_tiles}
+        suites = {
+            "attention": method.bench_attention,
+            "model": method.bench_model,
+            "sweep": kernel.bench_sweep,
+            "tiles": tiles.bench_tiles,
+        }
         rows = suites[arguments.suite](workload)
     print(format_table(rows))
     if arguments.csv:

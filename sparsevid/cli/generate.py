@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("prompt", nargs="?", help='for the demo model, such as "a red circle moving left"')
     source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt per line; the videos are numbered")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=".mp4 or .gif (default: out.mp4, out-2.mp4, ...)")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help=".mp4 or .gif (default: out.mp4, out-2.mp4, ...)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing file")
     parser.add_argument("--compare", action="store_true", help="also render dense, and write dense | sparse")
     parser.add_argument("--config", metavar="FILE", help="YAML file or preset name; flags override it")

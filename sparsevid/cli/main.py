@@ -18,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sparsevid", description="Training-free sparse attention for diffusers' video models.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in (generate, ablate, bench, info):
-        subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__)
+        subparser = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+        )
         command.add_arguments(subparser)
         subparser.add_argument("--traceback", action="store_true", help="on an error, show the full traceback")
         subparser.set_defaults(run=command.run)

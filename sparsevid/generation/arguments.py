@@ -36,6 +36,8 @@ def call_arguments(pipeline_class: Any, generation: Generation) -> dict[str, Any
     argument_of = dict(_ARGUMENT_OF)
     if "reference_images" in parameters:
         argument_of["image"] = "reference_images"
+    if "mask_video" in parameters:  # EasyAnimate takes its images as a masked video, made below
+        del argument_of["image"], argument_of["last_image"]
     if "segment_frame_length" in parameters:
         argument_of["frames"] = "segment_frame_length"
     if "guider" in inspect.signature(pipeline_class.__init__).parameters:
@@ -49,9 +51,23 @@ def call_arguments(pipeline_class: Any, generation: Generation) -> dict[str, Any
             raise ValueError(f"{name} does not take {flag}")
         if value is not None:
             arguments[argument] = _LOADERS[option](value) if option in _LOADERS else value
+    if "mask_video" in parameters:
+        size = (arguments.get(key, parameters[key].default) for key in ("num_frames", "height", "width"))
+        arguments["video"], arguments["mask_video"] = _masked_video(generation, *size)
+    if name.startswith("EasyAnimate"):  # its own default, None, crashes it
+        arguments.setdefault("negative_prompt", "")
     if "frame_rate" in parameters and generation.fps is not None:
         arguments["frame_rate"] = generation.fps
     return arguments
+
+
+def _masked_video(generation: Generation, frames: int, height: int, width: int) -> tuple[Any, Any]:
+    from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import get_image_to_video_latent
+
+    if generation.image is None:
+        raise ValueError("EasyAnimateInpaintPipeline needs --image")
+    last = None if generation.last_image is None else load_image(generation.last_image)
+    return get_image_to_video_latent(load_image(generation.image), last, frames, (height, width))
 
 
 def adapt_to_pipeline(pipe: Any, generation: Generation, arguments: dict[str, Any]) -> None:

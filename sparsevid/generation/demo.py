@@ -28,7 +28,9 @@ def check_vocabulary(generation: Generation, prompts: Iterable[str]) -> None:
     vocabulary = tokenizer.get_vocab()
     for prompt in (*prompts, generation.negative_prompt or ""):
         encoding = tokenizer.encode(prompt)
-        spans = (span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == vocabulary["<unk>"])
+        spans = (
+            span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == vocabulary["<unk>"]
+        )
         if unknown := dict.fromkeys(repr(prompt[start:stop]) for start, stop in spans):
             words = ", ".join(word for word in sorted(vocabulary, key=vocabulary.__getitem__) if word.isalpha())
             raise ValueError(

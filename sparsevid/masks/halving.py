@@ -35,7 +35,10 @@ def halving_order(points: Tensor, block: int, leaf: int, direction: Callable[[Te
     heads, tokens, features = points.shape
     # After a fixed shuffle, a part's lowest indices are a fair sample of it, however it is sorted.
     shuffle = _shuffle(tokens, points.device)
-    order, flat = torch.arange(tokens, device=points.device).expand(heads, -1), points.index_select(1, shuffle).flatten(0, 1)
+    order, flat = (
+        torch.arange(tokens, device=points.device).expand(heads, -1),
+        points.index_select(1, shuffle).flatten(0, 1),
+    )
     offsets = torch.arange(heads, device=points.device)[:, None, None] * tokens
 
     def points_at(indices: Tensor) -> Tensor:

@@ -29,7 +29,8 @@ def _error_scores(q: Tensor, k: Tensor, v: Tensor, block_shape: BlockShape, scal
     per_row, per_column = block_q // QUERY_GROUP, block_kv // key_group
     rows_per_chunk = max(1, MAX_LOGITS // (len(q) * per_row * centroids.shape[1]))
     chunks = [
-        _sum_runs((part @ centroids.mT).softmax(-1), per_row, dim=1) for part in probes.split(rows_per_chunk * per_row, 1)
+        _sum_runs((part @ centroids.mT).softmax(-1), per_row, dim=1)
+        for part in probes.split(rows_per_chunk * per_row, 1)
     ]
     return _sum_runs(torch.cat(chunks, 1) * weights, per_column, dim=2)
 

@@ -16,7 +16,9 @@ from .triton import TritonBackend
 
 REFERENCE = ReferenceBackend()
 # In order of preference.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CpuBackend(), TritonBackend(), BlitzBackend(), TorchNpuBackend(), REFERENCE)}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (CpuBackend(), TritonBackend(), BlitzBackend(), TorchNpuBackend(), REFERENCE)
+}
 
 
 class BackendError(RuntimeError):

@@ -50,7 +50,9 @@ def block_sparse_kernel(  # type: ignore[no-untyped-def]
     Kept += row * tl.cdiv(keys, BLOCK_KV)
     K += wide_batch * k_batch + wide_head * k_head
     V += wide_batch * v_batch + wide_head * v_head
-    q = _load_rows(Q + wide_batch * q_batch + wide_head * q_head, q_token, first_query, queries, TILE_Q, DIM, WIDE_DIM, True)
+    q = _load_rows(
+        Q + wide_batch * q_batch + wide_head * q_head, q_token, first_query, queries, TILE_Q, DIM, WIDE_DIM, True
+    )
 
     whole_columns, whole_kept = keys // BLOCK_KV, 0
     for start in tl.range(0, sabi_width, SABI_STEP, num_stages=1):
@@ -105,4 +107,6 @@ def block_sparse_kernel(  # type: ignore[no-untyped-def]
     divisor = tl.where(total == 0, 1.0, total)
     tl.store(Lse + origin + rows, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) * LN_2), real)
     out = (out / divisor[:, None]).to(Out.dtype.element_ty)
-    tl.store(Out + origin * DIM + (rows[:, None] * DIM + features[None, :]), out, real[:, None] & (features[None, :] < DIM))
+    tl.store(
+        Out + origin * DIM + (rows[:, None] * DIM + features[None, :]), out, real[:, None] & (features[None, :] < DIM)
+    )

@@ -19,9 +19,17 @@ from .backend import NAME, PACKED_CALL, PackedCall
 from .heads import BERT_LIKE, head_needs_padding, reads
 from .packing import Packing
 
-BACKBONES = frozenset(
-    "T5Stack UMT5Stack LlamaModel Qwen2_5_VLTextModel Gemma3TextModel Gemma3Model CLIPTextModel "
-    "BertModel RobertaModel XLMRobertaModel".split()
+BACKBONES = (
+    "BertModel",
+    "CLIPTextModel",
+    "Gemma3Model",
+    "Gemma3TextModel",
+    "LlamaModel",
+    "Qwen2_5_VLTextModel",
+    "RobertaModel",
+    "T5Stack",
+    "UMT5Stack",
+    "XLMRobertaModel",
 )
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 _this_thread = threading.local()
@@ -58,8 +66,14 @@ def _objectors() -> "weakref.WeakSet[nn.Module]":
     return vars(_this_thread).setdefault("objectors", weakref.WeakSet())
 
 
-def pack_inputs(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]] | None:
-    if torch.compiler.is_compiling() or PACKED_CALL in kwargs or any(backbone in model.modules() for model in _objectors()):
+def pack_inputs(
+    backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[()], dict[str, Any]] | None:
+    if (
+        torch.compiler.is_compiling()
+        or PACKED_CALL in kwargs
+        or any(backbone in model.modules() for model in _objectors())
+    ):
         return None
     given = _by_name(backbone, args, kwargs)
     if not _can_pack(backbone, given):
@@ -70,7 +84,7 @@ def pack_inputs(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return None
     packing, cache = Packing(mask), given.get("cache")
     packed = {name: packing.pack(given[name])[:, None] for name in _PER_TOKEN if given.get(name) is not None}
-    if "position_ids" in _parameters(type(backbone)):
+    if "position_ids" in _parameters(type(backbone).forward):
         positions = _positions(backbone, given)
         axes = [packing.pack(axis)[:, None] for axis in (positions if positions.ndim == 3 else [positions])]
         packed["position_ids"] = torch.stack(axes) if positions.ndim == 3 else axes[0]
@@ -82,7 +96,13 @@ def pack_inputs(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         packed["cache"] = DynamicCache()
     wants_tuple = not (backbone.config.return_dict if given.get("return_dict") is None else given["return_dict"])
     call = PackedCall(packing, _Caller(backbone, wants_tuple, cache, pooled_at))
-    return (), {**given, **packed, "attention_mask": mask.new_ones(len(packing.index), 1), "return_dict": True, PACKED_CALL: call}
+    return (), {
+        **given,
+        **packed,
+        "attention_mask": mask.new_ones(len(packing.index), 1),
+        "return_dict": True,
+        PACKED_CALL: call,
+    }
 
 
 def pad_outputs(backbone: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
@@ -151,9 +171,9 @@ def _pooled_position(backbone: Any, given: dict[str, Any]) -> Tensor | None:
 
 
 def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {**dict(zip(_parameters(type(module)), args, strict=False)), **kwargs}
+    return {**dict(zip(_parameters(type(module).forward), args, strict=False)), **kwargs}
 
 
 @functools.cache
-def _parameters(module_class: Any) -> list[str]:
-    return list(inspect.signature(module_class.forward).parameters)[1:]
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

@@ -59,7 +59,8 @@ def attention(
     note = getattr(attention_mask, _PADDING, None)
     if note is None or any(options.get(name) is not None for name in ("position_bias", "softcap", "s_aux")):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    return _attend_padded(*note, *(x.transpose(1, 2) for x in _autocast(query, key, value)), options), None
+    (real, trailing), (q, k, v) = note, (x.transpose(1, 2) for x in _autocast(query, key, value))
+    return _attend_padded(real, trailing, q, k, v, options), None
 
 
 def _attend_padded(real: Packing, trailing: Packing | None, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
@@ -72,7 +73,9 @@ def _attend_padded(real: Packing, trailing: Packing | None, q: Tensor, k: Tensor
     if trailing is None:
         return attend(q.flatten(0, 1), Lengths((q.shape[1],) * len(q)), False).unflatten(0, q.shape[:2])
     # Under a causal mask, padding after a text sees all of it, and padding before it sees nothing.
-    return real.pad(attend(real.pack(q), real.lengths, True)) + trailing.pad(attend(trailing.pack(q), trailing.lengths, False))
+    return real.pad(attend(real.pack(q), real.lengths, True)) + trailing.pad(
+        attend(trailing.pack(q), trailing.lengths, False)
+    )
 
 
 def _attend_tokens(module: Any, call: PackedCall, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
@@ -84,7 +87,9 @@ def _attend_tokens(module: Any, call: PackedCall, q: Tensor, k: Tensor, v: Tenso
         bias = q.new_full((1, packing.span, packing.span), -torch.inf).tril(-window)
     positions = packing.offsets.to(q.device) if bias is not None and packing.has_holes else None
     tensors = (q[:, :, 0], k[:, :, 0], v[:, :, 0], packing.lengths, packing.lengths)
-    problem = PackedProblem(*tensors, causal=_is_causal(module, options), bias=bias, positions=positions, **_common(q, options))
+    problem = PackedProblem(
+        *tensors, causal=_is_causal(module, options), bias=bias, positions=positions, **_common(q, options)
+    )
     return attend_packed(problem)[:, None]
 
 

@@ -19,9 +19,10 @@ def can_unpad(model: Any) -> bool:
 def unpad(model: Model) -> Model:
     """Make a transformers model skip its padding in every layer, in place. `repad` undoes it."""
     if not can_unpad(model):
-        raise ValueError(f"sparsevid cannot unpad {type(model).__name__}: it holds none of {', '.join(sorted(BACKBONES))}")
+        raise ValueError(f"sparsevid cannot unpad {type(model).__name__}: it holds none of {', '.join(BACKBONES)}")
     repad(model)
-    hooks, implementations = [], {}
+    hooks = []
+    implementations: dict[int, tuple[Any, str]] = {}
     for module in model.modules():
         if not isinstance(module, PreTrainedModel) or not can_unpad(module):
             continue

@@ -102,14 +102,18 @@ class Attachment:
         return self.supplies_plan and parallel.context_parallel_of(self.transformer) is not None
 
     def before_forward(self, transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if replaced := sum(module.processor is not layer for module, layer in zip(self.modules, self.layers, strict=True)):
+        if replaced := sum(
+            module.processor is not layer for module, layer in zip(self.modules, self.layers, strict=True)
+        ):
             if self.replicates_text():
                 raise RuntimeError("this model's context parallelism needs sparsevid's processors: enable it again")
             warn_of_replaced_layers(replaced, len(self.modules))
         given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
         tensors = {"hidden_states": given["hidden_states"]}
         tensors.update({name: value for name, value in given.items() if isinstance(value, Tensor)})
-        numbers = {name: value for name, value in given.items() if isinstance(value, int) and not isinstance(value, bool)}
+        numbers = {
+            name: value for name, value in given.items() if isinstance(value, int) and not isinstance(value, bool)
+        }
         names, values = " ".join([*tensors, *numbers]), [value.detach() for value in tensors.values()]
         self.this_thread.layout = read_layout(self.handles[0], names, values, list(numbers.values()))
         if parallel.context_parallel_of(transformer):
@@ -130,7 +134,13 @@ class Attachment:
         return read_layouts(self.model, self.transformer.config, inputs)
 
     def attend(
-        self, layer: int, samples: list[SampleLayout], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+        self,
+        layer: int,
+        samples: list[SampleLayout],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
         scale: float | None,
     ) -> Tensor:
         threshold = self.model.dense_above

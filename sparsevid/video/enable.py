@@ -13,7 +13,12 @@ from .processor import BlitzProcessor
 
 
 def enable(
-    target: DiffusionPipeline | nn.Module, processor: BlitzProcessor | None = None, /, *, unpad_text: bool = True, **settings: Any
+    target: DiffusionPipeline | nn.Module,
+    processor: BlitzProcessor | None = None,
+    /,
+    *,
+    unpad_text: bool = True,
+    **settings: Any,
 ) -> BlitzProcessor:
     """Speed up every transformer of `target`, with `processor` or one made from `settings`, and return that.
 

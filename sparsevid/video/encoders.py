@@ -30,7 +30,9 @@ _FIRST_ENCODER = (
 )
 SAFE_ENCODERS = {
     **dict.fromkeys(_FIRST_ENCODER, ("text_encoder",)),
-    **dict.fromkeys(("HunyuanVideo15Pipeline", "HunyuanVideo15ImageToVideoPipeline"), ("text_encoder", "text_encoder_2")),
+    **dict.fromkeys(
+        ("HunyuanVideo15Pipeline", "HunyuanVideo15ImageToVideoPipeline"), ("text_encoder", "text_encoder_2")
+    ),
 }
 
 

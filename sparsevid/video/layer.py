@@ -78,7 +78,8 @@ class SparseLayer:
 
 
 def wrap(stock: Any, attachment: "Attachment") -> SparseLayer:
-    return _layer_class(type(stock))(stock, attachment)
+    stock_class: type = type(stock)
+    return _layer_class(stock_class)(stock, attachment)
 
 
 def _empty_layer(stock_class: type) -> SparseLayer:

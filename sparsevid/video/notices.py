@@ -3,13 +3,14 @@
 import inspect
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
 
-def transformers_of(pipe: DiffusionPipeline) -> dict[str, nn.Module]:
+def transformers_of(pipe: DiffusionPipeline) -> dict[str, Any]:
     return {
         name: uncompiled(component)
         for name, component in pipe.components.items()

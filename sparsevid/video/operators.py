@@ -40,7 +40,13 @@ def _(handle: Tensor, names: str, tensors: list[Tensor], numbers: list[int]) -> 
 
 @torch.library.custom_op("sparsevid::video_attention", mutates_args=(), tags=_TAGS)
 def video_attention(
-    handle: Tensor, layout: Tensor, first_sample: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    handle: Tensor,
+    layout: Tensor,
+    first_sample: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
     scale: float | None,
 ) -> Tensor:
     """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim]."""

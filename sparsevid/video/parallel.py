@@ -69,7 +69,9 @@ class ShardHooks:
     def register(self) -> list[RemovableHandle]:
         transformer, hooks = self.attachment.transformer, []
         if self.attachment.supplies_plan:
-            blocks = (block for block in transformer.modules() if re.search("TokenReplace.*Block", type(block).__name__))
+            blocks = (
+                block for block in transformer.modules() if re.search("TokenReplace.*Block", type(block).__name__)
+            )
             hooks += [block.register_forward_pre_hook(self.count_local_first_frame) for block in blocks]
         if "proj_out" in (getattr(transformer, "_cp_plan", None) or ()):
             hooks.append(transformer.proj_out.register_forward_pre_hook(self.pad_shard))
@@ -81,7 +83,9 @@ class ShardHooks:
         context = context_parallel_of(self.attachment.transformer)
         if context is None:
             return [], 0
-        return shard_sizes(math.prod(self.attachment.this_thread.grid), context.ulysses_degree), context._ulysses_local_rank
+        return shard_sizes(
+            math.prod(self.attachment.this_thread.grid), context.ulysses_degree
+        ), context._ulysses_local_rank
 
     def count_local_first_frame(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A token-replace block's last argument counts the first frame's tokens."""

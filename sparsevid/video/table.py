@@ -52,7 +52,9 @@ def _framepack_history(config: Config, inputs: Inputs) -> int:
 
 
 def _leading_text(config: Config, inputs: Inputs) -> int:
-    return sum(inputs[name].shape[1] for name in ("encoder_hidden_states", "encoder_hidden_states_t5") if name in inputs)
+    return sum(
+        inputs[name].shape[1] for name in ("encoder_hidden_states", "encoder_hidden_states_t5") if name in inputs
+    )
 
 
 def _real_text(config: Config, inputs: Inputs) -> Tensor:
@@ -136,39 +138,49 @@ _HUNYUAN = VideoModel(
 )
 _WAN = VideoModel(attention=r"(vace_)?blocks\.\d+\.attn1", grid=_channels_first_grid, given_frames=_wan_given)
 _ATTN1 = VideoModel(attention=r"transformer_blocks\.\d+\.attn1", grid=_channels_first_grid)
-_LTX = replace(_ATTN1, grid=lambda _, inputs: _ltx_layout(inputs)[1], video_start=lambda _, inputs: _ltx_layout(inputs)[0])
+_LTX = replace(
+    _ATTN1, grid=lambda _, inputs: _ltx_layout(inputs)[1], video_start=lambda _, inputs: _ltx_layout(inputs)[0]
+)
 
-MODELS: dict[str, VideoModel] = dict(
-    HunyuanVideoTransformer3DModel=replace(_HUNYUAN, dense_above=_hunyuan_dense_above, shards_video_only=True),
-    HunyuanVideoFramepackTransformer3DModel=replace(
+MODELS: dict[str, VideoModel] = {
+    "HunyuanVideoTransformer3DModel": replace(_HUNYUAN, dense_above=_hunyuan_dense_above, shards_video_only=True),
+    "HunyuanVideoFramepackTransformer3DModel": replace(
         _HUNYUAN, video_start=_framepack_history, text_lengths=_framepack_text, given_frames=None
     ),
-    HunyuanVideo15Transformer3DModel=replace(
-        _HUNYUAN, dense_above=0.96, text_lengths=_hunyuan15_text, given_frames=_hunyuan15_given, squares_padding_mask=True
+    "HunyuanVideo15Transformer3DModel": replace(
+        _HUNYUAN,
+        dense_above=0.96,
+        text_lengths=_hunyuan15_text,
+        given_frames=_hunyuan15_given,
+        squares_padding_mask=True,
     ),
-    WanTransformer3DModel=replace(_WAN, dense_above=_wan_dense_above),
-    WanVACETransformer3DModel=replace(_WAN, given_frames=_vace_given),
-    WanAnimateTransformer3DModel=_WAN,
-    SkyReelsV2Transformer3DModel=replace(_WAN, dense_above=0.96),
-    CogVideoXTransformer3DModel=replace(
-        _ATTN1, grid=_cogvideox_grid, dense_above=0.8, video_start=_leading_text, given_frames=_first_frame_if_concatenated
+    "WanTransformer3DModel": replace(_WAN, dense_above=_wan_dense_above),
+    "WanVACETransformer3DModel": replace(_WAN, given_frames=_vace_given),
+    "WanAnimateTransformer3DModel": _WAN,
+    "SkyReelsV2Transformer3DModel": replace(_WAN, dense_above=0.96),
+    "CogVideoXTransformer3DModel": replace(
+        _ATTN1,
+        grid=_cogvideox_grid,
+        dense_above=0.8,
+        video_start=_leading_text,
+        given_frames=_first_frame_if_concatenated,
     ),
-    LTXVideoTransformer3DModel=replace(_LTX, dense_above=0.99),
-    LTX2VideoTransformer3DModel=replace(_LTX, dense_above=0.98),
-    MochiTransformer3DModel=replace(_ATTN1, noise=_mochi_noise, dense_above=0.99),
-    CosmosTransformer3DModel=replace(_ATTN1, noise=_cosmos_noise, dense_above=0.975, given_frames=_cosmos_given),
-    EasyAnimateTransformer3DModel=replace(
+    "LTXVideoTransformer3DModel": replace(_LTX, dense_above=0.99),
+    "LTX2VideoTransformer3DModel": replace(_LTX, dense_above=0.98),
+    "MochiTransformer3DModel": replace(_ATTN1, noise=_mochi_noise, dense_above=0.99),
+    "CosmosTransformer3DModel": replace(_ATTN1, noise=_cosmos_noise, dense_above=0.975, given_frames=_cosmos_given),
+    "EasyAnimateTransformer3DModel": replace(
         _ATTN1, dense_above=0.895, video_start=_leading_text, given_frames=_easyanimate_given
     ),
-    AllegroTransformer3DModel=replace(_ATTN1, dense_above=0.8),
-    Kandinsky5Transformer3DModel=VideoModel(
+    "AllegroTransformer3DModel": replace(_ATTN1, dense_above=0.8),
+    "Kandinsky5Transformer3DModel": VideoModel(
         attention=r"visual_transformer_blocks\.\d+\.self_attention",
         grid=_kandinsky_grid,
         dense_above=0.97,
         given_frames=_kandinsky_given,
         own_sparsity_argument="sparse_params",
     ),
-)
+}
 
 
 def register_model(transformer_class: type | str, model: VideoModel) -> None:

@@ -21,7 +21,9 @@ QUICK = {"frames": 5, "steps": 3, "height": 64, "width": 64, "min_tokens": 0, "b
 
 
 def write_sweep(**changes):
-    Path("sweep.yaml").write_text(yaml.safe_dump({"prompts": ["a red circle"], "sparsity": [0.3, 0.8], **QUICK, **changes}))
+    Path("sweep.yaml").write_text(
+        yaml.safe_dump({"prompts": ["a red circle"], "sparsity": [0.3, 0.8], **QUICK, **changes})
+    )
     return "ablate", "sweep.yaml", "--output", "results"
 
 
@@ -119,5 +121,7 @@ def test_measures():
 def test_perceptual_distance_grows_with_the_damage():
     distance, noise = quality.PerceptualDistance(), randn(1, 64, 64, 3).numpy()
     dense = np.broadcast_to(np.linspace(50, 200, 64)[:, None, None], noise.shape)
-    little, much = (distance(dense.astype(np.uint8), (dense + n * noise).clip(0, 255).astype(np.uint8)) for n in (1, 40))
+    little, much = (
+        distance(dense.astype(np.uint8), (dense + n * noise).clip(0, 255).astype(np.uint8)) for n in (1, 40)
+    )
     assert 0 < little < much

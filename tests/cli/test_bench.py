@@ -19,14 +19,19 @@ def test_kernel_figures_agree_with_each_other(sparsevid_command, monkeypatch):
     monkeypatch.setattr("sparsevid.bench.baselines.GEMM_SIZE", {"cpu": 64})
     sparsevid_command("bench", "--tokens", 512, "--sparsity", 0.5, "--no-flex", "--device", "cpu", "--csv", "b.csv")
     rows = {row["kernel"]: row for row in csv.DictReader(Path("b.csv").read_text().splitlines())}
-    dense, ours = ({name: float(rows[kernel][name]) for name in ("ms", "GFLOP/s", "speed-up")} for kernel in ("dense SDPA", "sparsevid cpu"))
+    dense, ours = (
+        {name: float(rows[kernel][name]) for name in ("ms", "GFLOP/s", "speed-up")}
+        for kernel in ("dense SDPA", "sparsevid cpu")
+    )
     assert ours["speed-up"] == pytest.approx(dense["ms"] / ours["ms"])
     assert ours["GFLOP/s"] * ours["ms"] == pytest.approx(4 * 2 * 512**2 * 128 / 2 / 1e6)
     assert "already exists" in sparsevid_command("bench", "--csv", "b.csv").err
 
 
 def test_activation_bytes():
-    assert activation_bytes(lambda: [torch.ones(2**18).sum() for _ in range(3)], torch.device("cpu")) == pytest.approx(2**20, rel=0.01)
+    assert activation_bytes(lambda: [torch.ones(2**18).sum() for _ in range(3)], torch.device("cpu")) == pytest.approx(
+        2**20, rel=0.01
+    )
 
 
 def test_info_lists_every_back_end(sparsevid_command):

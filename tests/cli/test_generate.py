@@ -22,19 +22,23 @@ def test_the_demo_draws_what_it_is_asked_on_the_native_kernel(sparsevid_command)
     assert re.search(r"out\.mp4: 61 frames of 128x128 in [\d.]+ s; back end cpu, density 0\.5\d", result.out)
     frames = read("out.mp4").astype(int)
     red = (frames[..., 0] > 180) & (frames[..., 1:].max(-1) < 90)
-    assert ((0.05 < red.mean((1, 2))) & (red.mean((1, 2)) < 0.16)).all()
+    assert ((red.mean((1, 2)) > 0.05) & (red.mean((1, 2)) < 0.16)).all()
     assert red[0].nonzero()[1].mean() - red[-1].nonzero()[1].mean() > 50
 
 
 def test_compare_config_and_prompts_file(sparsevid_command):
     Path("my.yaml").write_text("sparsity: 0.9\nseed: 3\nframes: 9\n")
     Path("prompts.txt").write_bytes("\ufeffa red circle\r\n\r\n blue square \r\n".encode())
-    result = sparsevid_command("generate", "--prompts", "prompts.txt", "--config", "my.yaml", "--compare", "-o", "v.GIF", *QUICK)
+    result = sparsevid_command(
+        "generate", "--prompts", "prompts.txt", "--config", "my.yaml", "--compare", "-o", "v.GIF", *QUICK
+    )
     assert len(re.findall(r"Speed-up [\d.]+x end to end.*PSNR [\d.]+ dB", result.out)) == 2
     assert read("v-001.GIF").shape == read("v-002.GIF").shape == (5, 64, 128, 3)
 
 
-@pytest.mark.parametrize("flags", [("--negative-prompt", "blue"), ("--guidance", 3), ("--seed", 1), ("--dtype", "bf16")])
+@pytest.mark.parametrize(
+    "flags", [("--negative-prompt", "blue"), ("--guidance", 3), ("--seed", 1), ("--dtype", "bf16")]
+)
 def test_an_option_changes_the_video_and_the_default_name_gives_way(sparsevid_command, flags):
     for each in ((), flags):
         sparsevid_command("generate", "a red circle", *QUICK, *each)

@@ -63,7 +63,9 @@ class AscendCases(KernelCases):
     @pytest.mark.parametrize("causal", [False, True])
     def test_variable_length_text(self, kernel, causal):
         q, k, v = (randn(90, heads, 64, seed=seed, dtype=self.dtype) for seed, heads in enumerate((4, 2, 2)))
-        out = varlen_attention(*(x.to(self.device) for x in (q, k, v)), [0, 0, 7, 90], causal=causal, backend="torch_npu")
+        out = varlen_attention(
+            *(x.to(self.device) for x in (q, k, v)), [0, 0, 7, 90], causal=causal, backend="torch_npu"
+        )
         assert relative_error(out.cpu(), varlen_attention(q, k, v, [0, 0, 7, 90], causal=causal).double()) < 0.01
 
 

@@ -130,7 +130,9 @@ def compile_for(capability, dim, dtype):
 def test_compiles_within_shared_memory_and_without_spills(capability, dim, dtype, tmp_path):
     compiled = compile_for(capability, dim, dtype)
     (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True)
+    usage = subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
+    )
     assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
     assert compiled.metadata.shared <= SHARED_MEMORY_KB[capability] * 1024
     instructions = {80: ["mma.sync"], 89: ["mma.sync"], 90: ["wgmma", "cp.async.bulk.tensor"], 100: ["tcgen05.mma"]}

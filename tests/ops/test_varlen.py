@@ -62,11 +62,19 @@ def test_flash_call(causal, monkeypatch, fresh_registry):
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", checked)
     q, k, v = qkv(torch.bfloat16)
-    assert relative_error(varlen_attention(q, k, v, BOUNDS, causal=causal, scale=0.3, backend="flash"), exact(q, k, v, causal)) < 0.01
+    assert (
+        relative_error(
+            varlen_attention(q, k, v, BOUNDS, causal=causal, scale=0.3, backend="flash"), exact(q, k, v, causal)
+        )
+        < 0.01
+    )
 
 
 def test_a_fused_kernel_that_ignores_causality_is_not_used(monkeypatch, fresh_registry):
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda *a, scale, window_size: flash_stand_in(*a, scale=scale, window_size=None))
+    monkeypatch.setattr(
+        "torch.nn.attention.varlen.varlen_attn",
+        lambda *a, scale, window_size: flash_stand_in(*a, scale=scale, window_size=None),
+    )
     monkeypatch.setitem(api._FUSED, "cpu", "flash")
     q, k, v = qkv(torch.bfloat16)
     with pytest.warns(RuntimeWarning, match="failed its self-check"):

@@ -45,7 +45,7 @@ def blitz_sparse_attention(
     for row in sabi.flatten(0, 2).tolist():
         used = [index for index in row if index != 0xFFFF]
         assert used == sorted(set(used)) == row[: len(used)]
-        assert 0 < len(used)
+        assert len(used) > 0
         assert used[-1] < columns
     mask = token_mask(to_blocks(sabi, columns), block_shape, queries, keys)
     out, lse = exact_attention(query, key, value, mask, scale_value)
@@ -80,7 +80,9 @@ def _fusion_attention(a):
     assert 0 not in a.actual_seq_qlen
     assert a.atten_mask is None or (a.sparse_mode, a.atten_mask.shape) == (2, (2048, 2048))
     outs, groups = [], a.head_num // a.key.shape[1]
-    for rows, keys in zip(*(itertools.pairwise([0, *ends]) for ends in (a.actual_seq_qlen, a.actual_seq_kvlen)), strict=True):
+    for rows, keys in zip(
+        *(itertools.pairwise([0, *ends]) for ends in (a.actual_seq_qlen, a.actual_seq_kvlen)), strict=True
+    ):
         q, k, v = a.query[slice(*rows)], *(x[slice(*keys)].repeat_interleave(groups, 1) for x in (a.key, a.value))
         mask = None if a.atten_mask is None else ~a.atten_mask[: len(q), : len(k)]
         outs.append(exact_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, a.scale)[0].transpose(0, 1))

@@ -4,14 +4,35 @@ import torch
 import transformers
 
 VOCABULARY, LENGTH, PAD, END = 40, 12, 1, 39
-_SIZE = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+_SIZE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 _TOKENS = {"pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": END}
 _BERT = {**_SIZE, **_TOKENS, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.3}
 _DECODER = {**_SIZE, **_TOKENS, "num_key_value_heads": 1, "initializer_range": 0.3}
-_T5 = {"vocab_size": VOCABULARY, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+_T5 = {
+    "vocab_size": VOCABULARY,
+    "d_model": 16,
+    "d_kv": 8,
+    "d_ff": 24,
+    "num_layers": 2,
+    "num_heads": 2,
+    "dropout_rate": 0.0,
+}
 _GEMMA = {**_DECODER, "head_dim": 8, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
 _QWEN = {**_DECODER, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
-_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
 _CONFIGS = {
     "Bert": ("BertConfig", _BERT),
     "Roberta": ("RobertaConfig", {**_BERT, "type_vocab_size": 2}),
@@ -19,9 +40,24 @@ _CONFIGS = {
     "T5": ("T5Config", {**_T5, **_TOKENS, "decoder_start_token_id": PAD}),
     "UMT5": ("UMT5Config", {**_T5, **_TOKENS, "decoder_start_token_id": PAD}),
     "Llama": ("LlamaConfig", _DECODER),
-    "Gemma3ForConditional": ("Gemma3Config", {"text_config": _GEMMA, "vision_config": _VISION, "mm_tokens_per_image": 4, "image_token_index": 2}),
+    "Gemma3ForConditional": (
+        "Gemma3Config",
+        {"text_config": _GEMMA, "vision_config": _VISION, "mm_tokens_per_image": 4, "image_token_index": 2},
+    ),
     "Gemma3": ("Gemma3TextConfig", _GEMMA),
-    "Qwen2_5_VLForConditional": ("Qwen2_5_VLConfig", {"text_config": _QWEN, "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}}),
+    "Qwen2_5_VLForConditional": (
+        "Qwen2_5_VLConfig",
+        {
+            "text_config": _QWEN,
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 16,
+                "intermediate_size": 8,
+                "num_heads": 2,
+                "out_hidden_size": 16,
+            },
+        },
+    ),
     "Qwen2_5_VL": ("Qwen2_5_VLTextConfig", _QWEN),
     "CLIP": ("CLIPTextConfig", {**_SIZE, **_TOKENS, "max_position_embeddings": LENGTH}),
 }

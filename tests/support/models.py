@@ -117,7 +117,9 @@ def wan_vace():
 def wan_animate():
     motion = {"motion_encoder_channel_sizes": {"4": 8, "8": 8}, "motion_encoder_size": 8, "motion_style_dim": 8}
     face = {"motion_dim": 4, "motion_encoder_dim": 8, "face_encoder_hidden_dim": 16, "face_encoder_num_heads": 2}
-    toy = wan_with_images(0, name="WanAnimate", latent_channels=4, image_dim=None, inject_face_latents_blocks=2, **motion, **face)
+    toy = wan_with_images(
+        0, name="WanAnimate", latent_channels=4, image_dim=None, inject_face_latents_blocks=2, **motion, **face
+    )
     toy.inputs |= {"pose_hidden_states": latents(frames=3), "face_pixel_values": randn(2, 3, 9, 8, 8)}
     return toy
 
@@ -125,7 +127,9 @@ def wan_animate():
 def cogvideox(patch_size_t=None, image=False):
     size = {"sample_height": 12, "sample_width": 16, "sample_frames": 13, "max_text_seq_length": TEXT_TOKENS}
     channels = {"in_channels": 8 if image else 4, "out_channels": 4, "text_embed_dim": WIDTH, "time_embed_dim": 8}
-    model = build("CogVideoX", **HEADS, **size, **channels, patch_size_t=patch_size_t, use_rotary_positional_embeddings=True)
+    model = build(
+        "CogVideoX", **HEADS, **size, **channels, patch_size_t=patch_size_t, use_rotary_positional_embeddings=True
+    )
     inputs = common(latents(channels["in_channels"], frames=4 * (patch_size_t or 1)).transpose(1, 2))
     angles = randn(VIDEO_TOKENS, 8).repeat_interleave(2, 1)
     return Toy(model, {**inputs, "image_rotary_emb": (angles.cos(), angles.sin())}, TEXT_TOKENS, given=(int(image), 0))
@@ -140,7 +144,9 @@ def ltx_inputs():
 
 
 def ltx_with_key_frame():
-    coordinates = torch.cartesian_prod(torch.tensor([17, 0, 1, 9, 17]) / 25, torch.arange(6.0) * 32, torch.arange(8.0) * 32)
+    coordinates = torch.cartesian_prod(
+        torch.tensor([17, 0, 1, 9, 17]) / 25, torch.arange(6.0) * 32, torch.arange(8.0) * 32
+    )
     inputs = common(randn(2, 240, 4)) | {
         "encoder_attention_mask": text_mask(),
         "video_coords": coordinates.T.expand(2, -1, -1),
@@ -150,9 +156,19 @@ def ltx_with_key_frame():
 
 
 def ltx2():
-    audio = {"in_channels": 4, "out_channels": 4, "num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16}
+    audio = {
+        "in_channels": 4,
+        "out_channels": 4,
+        "num_attention_heads": 2,
+        "attention_head_dim": 8,
+        "cross_attention_dim": 16,
+    }
     model = build("LTX2Video", **LTX, **{f"audio_{name}": value for name, value in audio.items()})
-    sound = {"audio_hidden_states": randn(2, 9, 4), "audio_encoder_hidden_states": randn(2, 5, WIDTH), "audio_num_frames": 9}
+    sound = {
+        "audio_hidden_states": randn(2, 9, 4),
+        "audio_encoder_hidden_states": randn(2, 5, WIDTH),
+        "audio_num_frames": 9,
+    }
     return Toy(model, ltx_inputs() | sound)
 
 

@@ -3,17 +3,18 @@
 import diffusers
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.support.models import WAN, WIDTH, build
 
-WORDS = ["<pad>", "<unk>", "a", "cat", "dog", "runs", "on", "the", "beach"]
+WORDS = ["<pad>", "<unk>", "a", "cat", "dog", "runs", "on", "the", "beach", "</s>"]
 SIZE = {"height": 96, "width": 128, "num_frames": 13, "num_inference_steps": 4}
 
 
 def tokenizer(**options):
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", len(WORDS) - 1)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", unk_token="<unk>", **options)
 
 
@@ -35,7 +36,9 @@ def wan_pipeline(experts=1, **options):
         text_encoder=t5_encoder(),
         transformer=build("Wan", **WAN),
         vae=wan_vae(),
-        scheduler=diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3),
+        scheduler=diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3
+        ),
         **second,
         **options,
     )
@@ -44,4 +47,6 @@ def wan_pipeline(experts=1, **options):
 
 
 def denoise(pipe, prompt="a cat runs", **options):
-    return pipe(prompt=prompt, **{**SIZE, **options}, output_type="latent", generator=torch.Generator().manual_seed(0))[0]
+    return pipe(prompt=prompt, **{**SIZE, **options}, output_type="latent", generator=torch.Generator().manual_seed(0))[
+        0
+    ]

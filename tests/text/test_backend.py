@@ -48,11 +48,18 @@ def test_for_one_backbone_of_several():
     model = encoder("Gemma3ForConditionalGeneration")
     stock = model(**batch("left")).logits
     model.set_attn_implementation({"text_config": "sparsevid"})
-    assert [config._attn_implementation for config in (model.config.text_config, model.config.vision_config)] == ["sparsevid", "sdpa"]
+    assert [config._attn_implementation for config in (model.config.text_config, model.config.vision_config)] == [
+        "sparsevid",
+        "sdpa",
+    ]
     torch.testing.assert_close(model(**batch("left")).logits, stock, atol=1e-4, rtol=1e-4)
 
 
 def test_importing_sparsevid_is_enough(tmp_path):
     encoder("BertModel").save_pretrained(tmp_path)
-    script = "import sys, sparsevid, transformers as t; print(t.AutoModel.from_pretrained(sys.argv[1], attn_implementation='sparsevid').config._attn_implementation)"
+    script = """
+import sys, sparsevid, transformers
+model = transformers.AutoModel.from_pretrained(sys.argv[1], attn_implementation="sparsevid")
+print(model.config._attn_implementation)
+"""
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == ["sparsevid"]

@@ -10,10 +10,21 @@ import sparsevid
 from tests.support.encoders import LENGTH, MASKS, TokenCounter, batch, encoder
 
 BACKBONES = [
-    "BertModel", "RobertaModel", "XLMRobertaModel", "T5EncoderModel", "UMT5EncoderModel", "LlamaModel", "Gemma3TextModel",
-    "Gemma3ForConditionalGeneration", "Qwen2_5_VLTextModel", "Qwen2_5_VLForConditionalGeneration", "CLIPTextModel",
-    "CLIPTextModelWithProjection", "BertForMaskedLM", "RobertaForMaskedLM",
-]  # fmt: skip
+    "BertModel",
+    "RobertaModel",
+    "XLMRobertaModel",
+    "T5EncoderModel",
+    "UMT5EncoderModel",
+    "LlamaModel",
+    "Gemma3TextModel",
+    "Gemma3ForConditionalGeneration",
+    "Qwen2_5_VLTextModel",
+    "Qwen2_5_VLForConditionalGeneration",
+    "CLIPTextModel",
+    "CLIPTextModelWithProjection",
+    "BertForMaskedLM",
+    "RobertaForMaskedLM",
+]
 POOLS_FIRST_TOKEN = ("BertModel", "RobertaModel", "XLMRobertaModel")
 
 
@@ -151,7 +162,11 @@ def test_keeps_its_identity_can_be_copied_and_is_undone():
     model, inputs = encoder("T5EncoderModel"), batch("right")
     stock, keys, signature = model(**inputs)[0], list(model.state_dict()), inspect.signature(model.forward)
     assert sparsevid.unpad(sparsevid.unpad(model)) is model
-    assert (type(model), list(model.state_dict()), inspect.signature(model.forward)) == (transformers.T5EncoderModel, keys, signature)
+    assert (type(model), list(model.state_dict()), inspect.signature(model.forward)) == (
+        transformers.T5EncoderModel,
+        keys,
+        signature,
+    )
     unpadded = model(**inputs)[0]
     twin = pickle.loads(pickle.dumps(model))
     assert torch.equal(sparsevid.repad(model)(**inputs)[0], stock)

@@ -112,7 +112,9 @@ def test_inductor_at_two_sizes():
     sparsevid.enable(toy.model, **SETTINGS)
     compiled = torch.compile(toy.model, fullgraph=True)
     for latents in (toy.inputs["hidden_states"], toy.inputs["hidden_states"][:, :, :3].contiguous()):
-        torch.testing.assert_close(toy(compiled, hidden_states=latents), toy(hidden_states=latents), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            toy(compiled, hidden_states=latents), toy(hidden_states=latents), atol=1e-4, rtol=1e-4
+        )
 
 
 @either_order
@@ -126,7 +128,9 @@ def test_the_chosen_backend_serves_the_dense_calls(attach_first, monkeypatch):
 
     monkeypatch.setitem(_AttentionBackendRegistry._backends, name, spy)
     toy = wan()
-    stats = combine(toy.model, lambda model: model.set_attention_backend(name.value), attach_first, dense_layers=1).stats
+    stats = combine(
+        toy.model, lambda model: model.set_attention_backend(name.value), attach_first, dense_layers=1
+    ).stats
     toy()
     assert (sum(self_attention_calls), stats.sparse_calls) == (1, 1)
     sparsevid.disable(toy.model)

@@ -59,7 +59,10 @@ def test_default_settings_run_4096_tokens_sparse_and_short_videos_dense():
     model.set_attn_processor(processor)
     model(**common(randn(2, 4, 16, 32, 32)))
     model(**common(randn(2, 4, 2, 32, 32)))
-    assert str(processor.stats) == "back end cpu, density 0.50 in 1 sparse calls, 3 dense (2 short sequence, 1 early layer)"
+    assert (
+        str(processor.stats)
+        == "back end cpu, density 0.50 in 1 sparse calls, 3 dense (2 short sequence, 1 early layer)"
+    )
 
 
 @pytest.mark.parametrize("name", ["wan", "hunyuan"])
@@ -78,7 +81,9 @@ def test_padded_text_has_no_effect():
     longer = torch.cat([toy.inputs["encoder_hidden_states"], torch.zeros(2, 30, WIDTH)], 1)
     mask = text_mask(tokens=40)
     longer = longer.where(mask[..., None].bool(), 50.0)
-    torch.testing.assert_close(toy(encoder_hidden_states=longer, encoder_attention_mask=mask), toy(), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        toy(encoder_hidden_states=longer, encoder_attention_mask=mask), toy(), atol=1e-5, rtol=1e-4
+    )
 
 
 def test_nothing_carries_over_between_runs():

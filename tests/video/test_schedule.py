@@ -22,7 +22,9 @@ def euler(shift, steps=50):
 
 
 def unipc(steps, **config):
-    return scheduled(diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, **config), steps)
+    return scheduled(
+        diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, **config), steps
+    )
 
 
 def ltx(steps, tokens):

@@ -71,7 +71,9 @@ def test_hunyuan15_builds_no_square_mask():
     def largest_bool_input():
         with torch.profiler.profile(record_shapes=True) as profile:
             toy()
-        inputs = [pair for event in profile.events() for pair in zip(event.input_dtypes, event.input_shapes, strict=True)]
+        inputs = [
+            pair for event in profile.events() for pair in zip(event.input_dtypes, event.input_shapes, strict=True)
+        ]
         return max(torch.Size(shape).numel() for dtype, shape in inputs if dtype == "bool")
 
     assert largest_bool_input() > VIDEO_TOKENS**2

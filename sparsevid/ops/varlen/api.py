@@ -67,7 +67,7 @@ def attend_packed(problem: PackedProblem, backend: str = "auto") -> Tensor:
     if backend not in ("auto", *PATHS):
         raise ValueError(f"backend must be one of auto, {', '.join(PATHS)}, not {backend!r}")
     q, named = problem.q, backend != "auto"
-    path = backend if named else _FUSED.get(q.device.type)
+    path = backend if named else _FUSED.get(q.device.type, "")
     if path in _FUSED.values() and len(q) and len(problem.k):
         reason = _why_unfit(problem, path) or _self_check(path, q.device, q.dtype, q.shape[2], named)
         if reason is None:
@@ -81,7 +81,9 @@ def attend_packed(problem: PackedProblem, backend: str = "auto") -> Tensor:
 def _why_unfit(problem: PackedProblem, path: str) -> str | None:
     if problem.bias is not None or problem.dropout_p or problem.q.dtype == torch.float32:
         return "it takes bf16 and fp16, without bias or dropout"
-    if any(queries and not keys for queries, keys in zip(problem.q_lengths.sizes, problem.k_lengths.sizes, strict=True)):
+    if any(
+        queries and not keys for queries, keys in zip(problem.q_lengths.sizes, problem.k_lengths.sizes, strict=True)
+    ):
         return "a sequence has no keys"
     if path == "torch_npu" and len(problem.q_lengths.sizes) > NPU_MAX_SEQUENCES:
         return f"it takes up to {NPU_MAX_SEQUENCES} sequences"
@@ -102,10 +104,14 @@ def _self_check(path: str, device: torch.device, dtype: torch.dtype, dim: int, n
     for causal in (False, True):
         on_host = PackedProblem(q.float(), k.float(), v.float(), lengths, lengths, 1.5 * dim**-0.5, causal)
         try:
-            out = PATHS[path](dataclasses.replace(on_host, q=q.to(device), k=k.to(device), v=v.to(device))).float().cpu()
+            out = (
+                PATHS[path](dataclasses.replace(on_host, q=q.to(device), k=k.to(device), v=v.to(device))).float().cpu()
+            )
             fault = fault or (None if agrees(out, attend_one_by_one(on_host)) else "its output is wrong")
         except Exception as error:  # a vendor's kernel may raise anything
             fault = f"it raised {type(error).__name__}: {error}"
     if fault and not named:
-        warnings.warn(f"sparsevid: {path} attention failed its self-check: {fault}. Using SDPA.", RuntimeWarning, stacklevel=1)
+        warnings.warn(
+            f"sparsevid: {path} attention failed its self-check: {fault}. Using SDPA.", RuntimeWarning, stacklevel=1
+        )
     return fault and f"it failed its self-check: {fault}"

@@ -15,12 +15,15 @@ _NPU_MASK_SIZE, _NPU_TOP_LEFT_CAUSAL = 2048, 2
 def attend_flash(problem: PackedProblem) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    lengths = (problem.q_lengths, problem.k_lengths)
+    k, v = problem.keys_for_every_head()
     out = varlen_attn(
         problem.q.contiguous(),
-        *(x.contiguous() for x in problem.keys_for_every_head()),
-        *(each.bounds_on(problem.q.device) for each in lengths),
-        *(max(each.sizes) for each in lengths),
+        k.contiguous(),
+        v.contiguous(),
+        problem.q_lengths.bounds_on(problem.q.device),
+        problem.k_lengths.bounds_on(problem.q.device),
+        max(problem.q_lengths.sizes),
+        max(problem.k_lengths.sizes),
         scale=problem.scale,
         window_size=(-1, 0 if problem.causal else -1),
     )

@@ -14,13 +14,17 @@ def attend_one_by_one(problem: PackedProblem) -> Tensor:
     q_sizes, k_sizes, outs = problem.q_lengths.sizes, problem.k_lengths.sizes, []
     k, v = problem.keys_for_every_head()
     places = [None] * len(q_sizes) if problem.positions is None else problem.positions.split(q_sizes)
-    for q_part, k_part, v_part, place in zip(problem.q.split(q_sizes), k.split(k_sizes), v.split(k_sizes), places, strict=True):
+    for q_part, k_part, v_part, place in zip(
+        problem.q.split(q_sizes), k.split(k_sizes), v.split(k_sizes), places, strict=True
+    ):
         if not len(q_part) or not len(k_part):
             outs.append(q_part * 0)
             continue
         bias = problem.bias
         if bias is not None:
-            bias = bias[None, :, : len(q_part), : len(k_part)] if place is None else bias[None, :, place[:, None], place]
+            bias = (
+                bias[None, :, : len(q_part), : len(k_part)] if place is None else bias[None, :, place[:, None], place]
+            )
         outs.append(_sdpa(problem, q_part[None], k_part[None], v_part[None], bias)[0])
     return torch.cat(outs)
 
@@ -34,7 +38,9 @@ def attend_in_buckets(problem: PackedProblem) -> Tensor:
             buckets[(queries - 1).bit_length(), (keys - 1).bit_length()].append(sequence)
     (k, v), out = problem.keys_for_every_head(), problem.q * 0
     for sequences in buckets.values():
-        (q_index, q_real), (k_index, k_real) = (_padded(lengths.bounds, sequences) for lengths in (q_lengths, k_lengths))
+        (q_index, q_real), (k_index, k_real) = (
+            _padded(lengths.bounds, sequences) for lengths in (q_lengths, k_lengths)
+        )
         real = q_real.flatten().nonzero()[:, 0]
         q_index, k_index, k_real, real = (x.to(device, non_blocking=True) for x in (q_index, k_index, k_real, real))
         bias = torch.where(k_real, 0, -torch.inf)[:, None, None].to(k.dtype)

@@ -1,0 +1,55 @@
+"""`sparsevid generate` on a saved toy pipeline of each family."""
+
+import subprocess
+
+import imageio.v3 as iio
+import imageio_ffmpeg
+import numpy as np
+import pytest
+
+from tests.support.families import FAMILIES, AllowEverything, family_pipeline
+
+SPARSE = ("--steps", 2, "--min-tokens", 0, "--dense-above", 1, "--block-shape", "32x32", "--guidance", 2)
+# Allegro's VAE decodes nothing smaller than one tile.
+SIZES = {"allegro": (24, 320, 320), "mochi": (7, 64, 64)}
+FRAME_RATES = {
+    "wan": 16,
+    "vace": 16,
+    "cogvideox": 8,
+    "ltx": 25,
+    "mochi": 30,
+    "cosmos": 30,
+    "allegro": 15,
+    "framepack": 30,
+}
+CASES = [(name, name in ("framepack", "easyanimate-image")) for name in FAMILIES] + [
+    ("ltx", True),
+    ("ltx2", True),
+    ("vace", True),
+]
+
+
+@pytest.mark.parametrize(("name", "with_image"), CASES)
+def test_generate(sparsevid_command, name, with_image, monkeypatch):
+    pipe = family_pipeline(name)
+    if name == "cosmos":  # as published: no guardrail in the folder, and the pipeline makes its own
+        pipe.register_modules(safety_checker=None)
+        monkeypatch.setattr(f"{type(pipe).__module__}.CosmosSafetyChecker", AllowEverything)
+    pipe.save_pretrained("model")
+    iio.imwrite("first.png", np.full((64, 64, 3), 200, np.uint8))
+    frames, height, width = SIZES.get(name, (9, 64, 64))
+    options = (
+        "--frames",
+        frames,
+        "--height",
+        height,
+        "--width",
+        width,
+        *(("--image", "first.png") if with_image else ()),
+    )
+    result = sparsevid_command("generate", "a cat runs", "--model", "model", *SPARSE, *options, "--traceback")
+    assert "back end cpu" in result.out
+    meta = iio.immeta("out.mp4", plugin="FFMPEG")
+    assert (meta["size"], meta["fps"]) == ((width, height), FRAME_RATES.get(name, 8 if "easy" in name else 24))
+    streams = subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-i", "out.mp4"], capture_output=True, text=True).stderr
+    assert ("Audio" in streams) == (name == "ltx2")
