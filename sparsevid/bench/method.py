@@ -69,7 +69,9 @@ def bench_model(workload: Workload) -> list[dict[str, Any]]:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         size = {"num_attention_heads": workload.heads, "attention_head_dim": workload.dim, "ffn_dim": 1024}
-        stock = WanTransformer3DModel(**size, num_layers=4, text_dim=256).to(workload.device, workload.dtype).eval()
+        stock = (
+            WanTransformer3DModel(**size, num_layers=4, text_dim=256).to(workload.device).type(workload.dtype).eval()
+        )
         latents, text = torch.randn(1, 16, frames, 2 * height, 2 * width), torch.randn(1, 512, 256)
     timestep = torch.tensor([500], device=workload.device)
     inputs = latents.to(workload.device, workload.dtype), timestep, text.to(workload.device, workload.dtype)

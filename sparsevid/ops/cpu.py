@@ -50,7 +50,6 @@ def instruction_sets() -> list[str]:
 class CpuBackend(Backend):
     name = "cpu"
     device_type = "cpu"
-    min_tokens = 2048
     min_content_tokens = 0
 
     def __init__(self, instruction_set: str | None = None) -> None:
