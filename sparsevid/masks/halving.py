@@ -1,4 +1,4 @@
-"""Orders points so that neighbours are alike: sort along the main direction, cut in half, repeat.
+"""Orders points so that neighbours are alike: cut them in half across their main direction, and repeat.
 
 Every part of a level is handled at once, for all heads, with no random numbers and no host round trip.
 Directions vary smoothly with the points, so that rounding noise seldom moves a token to another block.
@@ -14,56 +14,59 @@ from torch import Tensor
 from ..ops.sabi import block_count
 
 MIN_SAMPLE, MAX_SAMPLE = 64, 512
-POWER_STEPS, TWO_MEANS_STEPS = 2, 4
+TWO_MEANS_STEPS = 4
 SHARPNESS = 3.0  # of the soft assignment to either side; 6 is no better, and magnifies rounding noise
 DAMPING = 0.1
 
 
 class _Level(NamedTuple):
-    slots: Tensor  # [parts, longest]: each part's positions, its last repeated as filler
-    filler: Tensor  # [parts, longest], bool
-    real: Tensor  # where the positions lie in the flattened slots
-    sample: Tensor | None  # [parts, sampled]: 0, 1, 2, ..., starting over in a small part; None for all
+    """Parts as rows of one width, padded at the end with filler that evens out where the cuts fall."""
+
+    slots: Tensor  # [parts, width]: each part's positions, starting over as filler
+    lowest: Tensor  # [parts, width]: with `highest`, the bounds that send filler to its side of the cut
+    highest: Tensor
+    cut: int  # 0 in the last level, which is sorted in full
+    sampled: int
+    real: Tensor  # where the positions lie in the flattened rows after the cut
 
 
 def halving_order(points: Tensor, block: int, leaf: int, direction: Callable[[Tensor], Tensor]) -> Tensor:
     """[heads, tokens] indices into `points` [heads, tokens, features]. Cuts fall on block borders,
     and inside a block go on down to `leaf` tokens.
 
-    `direction` maps centred samples [..., count, features] to the axes to sort along, [..., 1, features].
+    `direction` maps centred samples [..., count, features] to the axes to cut across, [..., 1, features].
     """
     heads, tokens, features = points.shape
-    # After a fixed shuffle, a part's lowest indices are a fair sample of it, however it is sorted.
-    shuffle = _shuffle(tokens, points.device)
-    order, flat = (
-        torch.arange(tokens, device=points.device).expand(heads, -1),
-        points.index_select(1, shuffle).flatten(0, 1),
-    )
-    offsets = torch.arange(heads, device=points.device)[:, None, None] * tokens
-
-    def points_at(indices: Tensor) -> Tensor:
-        return flat.index_select(0, (indices + offsets).flatten()).view(*indices.shape, features)
-
+    offsets = torch.arange(heads, device=points.device)[:, None] * tokens
+    # Cuts keep the order of this shuffle, so a part's first members are always a fair sample of it.
+    order, flat = _shuffle(tokens, points.device) + offsets, points.flatten(0, 1)
     for level in _levels(tokens, block, min(leaf, block), points.device):
         members = order.index_select(1, level.slots.flatten()).view(heads, *level.slots.shape)
-        sample = parts = points_at(members)
-        if level.sample is not None:
-            candidates = members.float().masked_fill(level.filler, torch.inf)
-            lowest = candidates.topk(level.sample.shape[1], largest=False).values
-            sample = points_at(lowest.gather(-1, level.sample.expand(heads, -1, -1)).long())
-        position = direction(sample - sample.mean(-2, keepdim=True)) @ parts.mT
-        # Even for NaN input the filler must sort last, or the result is no permutation.
-        ranks = position[:, :, 0].nan_to_num().masked_fill(level.filler, torch.inf).argsort(stable=True)
-        order = members.gather(-1, ranks).flatten(1).index_select(1, level.real)
-    return shuffle[order]
+        parts = flat.index_select(0, members.flatten()).view(*members.shape, features)
+        sample = parts[:, :, : level.sampled]
+        position = (direction(sample - sample.mean(-2, keepdim=True)) @ parts.mT)[:, :, 0]
+        # Even for NaN input the filler must keep to its side, or the result is no permutation.
+        position = position.nan_to_num().clamp(level.lowest, level.highest)
+        moved = (
+            _partition(members, position, level.cut) if level.cut else members.gather(-1, position.argsort(stable=True))
+        )
+        order = moved.flatten(1).index_select(1, level.real)
+    return order - offsets
+
+
+def _partition(members: Tensor, position: Tensor, cut: int) -> Tensor:
+    """The `cut` members of lowest position, then the rest, each in the order they had. Cheaper than a sort."""
+    first = torch.zeros_like(members).scatter_(-1, position.topk(cut, largest=False, sorted=False).indices, 1)
+    so_far, steps = first.cumsum(-1), torch.arange(members.shape[-1], device=members.device)
+    return torch.empty_like(members).scatter_(-1, torch.where(first == 1, so_far - 1, steps - so_far + cut), members)
 
 
 def two_means_direction(sample: Tensor) -> Tensor:
     """The principal axis, bent towards the line between the two clusters that it separates."""
     farthest = torch.linalg.vector_norm(sample, dim=-1).argmax(-1)[..., None, None]
     axis = sample.gather(-2, farthest.expand(*sample.shape[:-2], 1, sample.shape[-1]))
-    for _ in range(POWER_STEPS):
-        axis = torch.nn.functional.normalize(axis @ sample.mT @ sample, dim=-1)
+    # One step of power iteration is start enough; a second lowers no error.
+    axis = torch.nn.functional.normalize(axis @ sample.mT @ sample, dim=-1)
     border = torch.zeros_like(axis[..., :1])
     for _ in range(TWO_MEANS_STEPS):
         position = torch.nn.functional.normalize(axis @ sample.mT, p=1, dim=-1) * (SHARPNESS * sample.shape[-2])
@@ -83,8 +86,10 @@ def widest_axis(sample: Tensor) -> Tensor:
 def _levels(tokens: int, block: int, leaf: int, device: torch.device) -> list[_Level]:
     levels, sizes = [], [tokens]
     while max(sizes) > leaf:
-        levels.append(_level(sizes, device))
-        sizes = [half for size in sizes for half in _halves(size, block if size > block else leaf) if half]
+        halves = [_halves(size, block if size > block else leaf) for size in sizes]
+        sizes = [half for pair in halves for half in pair if half]
+        # The last sort also orders the inside of each leaf, which the block scores pool in shorter runs.
+        levels.append(_level(halves if max(sizes) > leaf else [(0, sum(pair)) for pair in halves], device))
     return levels
 
 
@@ -93,13 +98,16 @@ def _halves(size: int, unit: int) -> tuple[int, int]:
     return first, size - first
 
 
-def _level(part_sizes: list[int], device: torch.device) -> _Level:
-    sizes, longest = torch.tensor(part_sizes, device="cpu")[:, None], max(part_sizes)
-    starts, steps = sizes.cumsum(0) - sizes, torch.arange(longest, device="cpu")
-    filler, sampled = steps >= sizes, min(max(longest // 4, MIN_SAMPLE), MAX_SAMPLE)
-    slots, real = starts + steps.minimum(sizes - 1), (~filler).flatten().nonzero()[:, 0]
-    sample = (steps[:sampled] % sizes).to(device) if sampled < longest or filler.any() else None
-    return _Level(slots.to(device), filler.to(device), real.to(device), sample)
+def _level(halves: list[tuple[int, int]], device: torch.device) -> _Level:
+    firsts, seconds = torch.tensor(halves, device="cpu").T[:, :, None]
+    sizes, cut = firsts + seconds, int(firsts.max())
+    steps = torch.arange(cut + int(seconds.max()), device="cpu")
+    slots = sizes.cumsum(0) - sizes + steps % sizes
+    before = (steps >= sizes) & (steps < seconds + cut)
+    lowest, highest = (torch.where(side, torch.inf, -torch.inf) for side in (steps >= seconds + cut, ~before))
+    real = torch.where(steps < cut, steps < firsts, steps < seconds + cut).flatten().nonzero()[:, 0]
+    sampled = min(max(len(steps) // 4, MIN_SAMPLE), MAX_SAMPLE)
+    return _Level(slots.to(device), lowest.to(device), highest.to(device), cut, sampled, real.to(device))
 
 
 @functools.lru_cache(maxsize=8)
