@@ -9,7 +9,7 @@ from .order import KEY_LEAF
 
 RANKINGS = ("error", "pooled")
 QUERY_GROUP = 16
-MAX_LOGITS = 2**27  # per chunk of rows
+MAX_LOGITS = 2**25  # per chunk of rows
 
 
 def score_blocks(ranking: str, q: Tensor, k: Tensor, v: Tensor, block_shape: BlockShape, scale: float) -> Tensor:
