@@ -16,7 +16,7 @@ CANDIDATES = [
     Tiles(*shape, descriptors=descriptors)
     for shape in ((128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 8, 4), (64, 128, 4, 2), (64, 64, 4, 3))
     for descriptors in (True, False)
-]
+] + [Tiles(128, 32, 8, 3, descriptors=False, edge_keys=16)]
 
 
 def bench_tiles(workload: Workload) -> list[dict[str, Any]]:

@@ -13,7 +13,6 @@ from .problem import Case, Problem
 from .sabi import block_count, mask_from_sabi
 
 MAX_DIM, MIN_BLOCK = 128, 32
-EDGE_KEYS = 32  # per step of the masked loops, where 64 spills registers
 MAX_TOKEN_STRIDE = 2**22  # offsets within a tile are 32-bit
 
 
@@ -23,13 +22,16 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     descriptors: bool
+    edge_keys: int = 32  # per step of the masked loops, which need more registers per key
 
 
 def default_tiles(capability: int) -> Tiles:
     """The largest that fit the architecture's shared memory without spilling registers."""
     if capability // 10 in (9, 10):
         return Tiles(128, 128, 8, 3, descriptors=True)
-    return Tiles(128, 64, 8, 3, descriptors=False)
+    if capability == 80:
+        return Tiles(128, 64, 8, 3, descriptors=False)
+    return Tiles(128, 32, 8, 3, descriptors=False, edge_keys=16)
 
 
 def _interpreting() -> bool:
@@ -100,7 +102,7 @@ def kernel_arguments(problem: Problem, tiles: Tiles) -> dict[str, Any]:
         Out=q.new_empty(q.shape), Lse=q.new_empty(q.shape[:3], dtype=torch.float32), **strides,
         heads=heads, queries=queries, keys=k.shape[2], extras=len(extra.bias), sabi_width=problem.sabi.shape[3],
         scale=float(scale), DIM=dim, WIDE_DIM=wide_dim, BLOCK_Q=block_q, BLOCK_KV=block_kv,
-        TILE_Q=min(tiles.queries, block_q), TILE_KV=tile_kv, TILE_EDGE=EDGE_KEYS, DESCRIPTORS=tiles.descriptors,
+        TILE_Q=min(tiles.queries, block_q), TILE_KV=tile_kv, TILE_EDGE=tiles.edge_keys, DESCRIPTORS=tiles.descriptors,
         num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True,
     )  # fmt: skip
 

@@ -50,7 +50,7 @@ class TritonCases(KernelCases):
 if INTERPRETING:
 
     class TestInterpreted(TritonCases):
-        @pytest.fixture(params=[80, 90], ids=["pointers", "descriptors"])
+        @pytest.fixture(params=[80, 89, 90], ids=["pointers", "narrow pointers", "descriptors"])
         def kernel(self, request):
             return TritonBackend(default_tiles(request.param))
 
