@@ -6,7 +6,7 @@ from typing import Any
 
 from ..masks.frame import Frame
 from ..ops.problem import Problem
-from ..ops.triton import Tiles, TritonBackend
+from ..ops.triton import Tiles, TritonBackend, default_tiles
 from .baselines import dense_kernels
 from .kernel import density_of
 from .timing import Work, those_that_run, time_interleaved
@@ -16,7 +16,7 @@ CANDIDATES = [
     Tiles(*shape, descriptors=descriptors)
     for shape in ((128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 8, 4), (64, 128, 4, 2), (64, 64, 4, 3))
     for descriptors in (True, False)
-] + [Tiles(128, 32, 8, 3, descriptors=False, edge_keys=16)]
+] + [default_tiles(89)]
 
 
 def bench_tiles(workload: Workload) -> list[dict[str, Any]]:

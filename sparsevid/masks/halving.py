@@ -103,9 +103,11 @@ def _level(halves: list[tuple[int, int]], device: torch.device) -> _Level:
     sizes, cut = firsts + seconds, int(firsts.max())
     steps = torch.arange(cut + int(seconds.max()), device="cpu")
     slots = sizes.cumsum(0) - sizes + steps % sizes
-    before = (steps >= sizes) & (steps < seconds + cut)
-    lowest, highest = (torch.where(side, torch.inf, -torch.inf) for side in (steps >= seconds + cut, ~before))
-    real = torch.where(steps < cut, steps < firsts, steps < seconds + cut).flatten().nonzero()[:, 0]
+    filler_after = steps >= seconds + cut
+    filler_before = (steps >= sizes) & ~filler_after
+    lowest = torch.where(filler_after, torch.inf, -torch.inf)
+    highest = torch.where(filler_before, -torch.inf, torch.inf)
+    real = torch.where(steps < cut, steps < firsts, ~filler_after).flatten().nonzero()[:, 0]
     sampled = min(max(len(steps) // 4, MIN_SAMPLE), MAX_SAMPLE)
     return _Level(slots.to(device), lowest.to(device), highest.to(device), cut, sampled, real.to(device))
 

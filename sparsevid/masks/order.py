@@ -44,7 +44,7 @@ def order_tokens(
 def take(x: Tensor, indices: Tensor) -> Tensor:
     """Each head's tokens in that head's order."""
     (heads, tokens, dim), head = x.shape, torch.arange(len(x), device=x.device)[:, None]
-    # Whole rows copy three times as fast as indexed elements. Either layout flattens without a copy.
+    # Whole rows copy faster than indexed elements. Flattening in memory order spares a copy where it can.
     if x.stride(0) < x.stride(1):
         rows, chosen = x.transpose(0, 1).flatten(0, 1), indices * heads + head
     else:

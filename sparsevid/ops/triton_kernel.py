@@ -13,6 +13,7 @@ def _load_rows(  # type: ignore[no-untyped-def]
 ):
     """[ROWS, WIDE_DIM], zero past DIM and, if RAGGED, past `count`. Only the tile's origin needs 64 bits."""
     rows, features = tl.arange(0, ROWS), tl.arange(0, WIDE_DIM)
+    # Row offsets come last: summed with the features first, they spill registers on sm_80.
     pointers = base + first.to(tl.int64) * stride + features[None, :] + rows[:, None] * stride
     if RAGGED:
         tile = tl.load(pointers, (first + rows[:, None] < count) & (features[None, :] < DIM), other=0.0)
