@@ -1,7 +1,8 @@
-// The exported functions: choose an instruction set and share the tiles out among threads.
+// The exported functions: choose an instruction set and share the work out among threads.
 #include <atomic>
 #include <exception>
 #include <future>
+#include <utility>
 
 #include "workspace.h"
 
@@ -9,15 +10,15 @@
 
 namespace {
 
-TileKernel* kernel_for(const char* isa) {
+const Kernels* kernels_for(const char* isa) {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && !std::strcmp(isa, "avx512")) return attend_tile_avx512;
-  if (avx2 && !std::strcmp(isa, "avx2")) return attend_tile_avx2;
+  if (avx512 && !std::strcmp(isa, "avx512")) return &kAvx512;
+  if (avx2 && !std::strcmp(isa, "avx2")) return &kAvx2;
 #endif
-  return std::strcmp(isa, "portable") ? nullptr : attend_tile_portable;
+  return std::strcmp(isa, "portable") ? nullptr : &kPortable;
 }
 
 template <typename Work>
@@ -33,32 +34,68 @@ void run_on_threads(int threads, Work work) {
 #endif
 }
 
-void attend(const Problem& p, TileKernel* kernel, int threads) {
-  const int64_t rows = ceil_div(p.queries, p.block_q), tiles_per_row = ceil_div(p.block_q, kTileQueries);
-  const int64_t tiles = p.batch * p.heads * rows * tiles_per_row;
-  std::vector<Workspace> workspaces(threads, Workspace(p));
-  // Rows differ in length, so threads take the next tile as they come free.
+// Calls work(item, scratch) for each item. Items differ in cost, so threads take the next as they come free.
+template <typename Scratch, typename Work>
+void share_out(int64_t items, int threads, const Scratch& fresh, Work work) {
+  std::vector<Scratch> scratch(std::min<int64_t>(threads, items), fresh);
   std::atomic<int64_t> next{0};
-  run_on_threads(threads, [&](int thread) {
-    for (int64_t i = next++; i < tiles; i = next++) {
-      const int64_t row = i / tiles_per_row % rows, sequence = i / tiles_per_row / rows;
-      const int64_t first = row * p.block_q + i % tiles_per_row * kTileQueries;
-      const int64_t end = std::min({first + kTileQueries, (row + 1) * p.block_q, p.queries});
-      if (first < end) kernel(p, {sequence / p.heads, sequence % p.heads, row, first, end - first}, workspaces[thread]);
-    }
+  run_on_threads(threads, [&](size_t thread) {
+    if (thread >= scratch.size()) return;
+    for (int64_t item = next++; item < items; item = next++) work(item, scratch[thread]);
   });
 }
 
-}  // namespace
+void attend(const Problem& p, const Kernels& kernels, int threads) {
+  const int64_t rows = ceil_div(p.queries, p.block_q), tiles_per_row = ceil_div(p.block_q, kTileQueries);
+  share_out(p.batch * p.heads * rows * tiles_per_row, threads, Workspace(p), [&](int64_t i, Workspace& w) {
+    const int64_t row = i / tiles_per_row % rows, sequence = i / tiles_per_row / rows;
+    const int64_t first = row * p.block_q + i % tiles_per_row * kTileQueries;
+    const int64_t end = std::min({first + kTileQueries, (row + 1) * p.block_q, p.queries});
+    if (first < end) kernels.attend_tile(p, {sequence / p.heads, sequence % p.heads, row, first, end - first}, w);
+  });
+}
 
-EXPORT bool sparsevid_supports(const char* isa) { return kernel_for(isa) != nullptr; }
+void score(const Scoring& s, const Kernels& kernels, int threads) {
+  const int64_t rows = ceil_div(s.queries, s.block_q);
+  share_out(s.heads * rows, threads, ScoringWorkspace(s),
+            [&](int64_t i, ScoringWorkspace& w) { kernels.score_row(s, i / rows, i % rows, w); });
+}
+
+void halve(const Halving& h, const Kernels& kernels, int threads) {
+  std::vector<Part> next;
+  int64_t largest = 0;
+  const auto add = [&](int64_t head, int64_t start, int64_t size) {
+    const int64_t unit = size > h.block ? h.block : h.leaf;
+    if (size > h.leaf) next.push_back({head, start, size, ceil_div(size, unit) / 2 * unit});
+    largest = std::max(largest, size);
+  };
+  for (int64_t head = 0; head < h.heads; ++head) add(head, 0, h.tokens);
+  while (!next.empty()) {
+    const std::vector<Part> parts = std::exchange(next, {});
+    share_out(parts.size(), threads, HalvingWorkspace(std::exchange(largest, 0)),
+              [&](int64_t i, HalvingWorkspace& w) { kernels.cut_part(h, parts[i], w); });
+    for (const Part& part : parts) {
+      add(part.head, part.start, part.cut);
+      add(part.head, part.start + part.cut, part.size - part.cut);
+    }
+  }
+}
 
 // `isa` must be supported. Returns false if memory or threads ran out.
-EXPORT bool sparsevid_attend(const Problem* problem, const char* isa, int threads) {
+template <typename Arguments>
+bool guarded(void (*job)(const Arguments&, const Kernels&, int), const Arguments* arguments, const char* isa,
+             int threads) {
   try {
-    attend(*problem, kernel_for(isa), threads);
+    job(*arguments, *kernels_for(isa), threads);
     return true;
   } catch (const std::exception&) {
     return false;
   }
 }
+
+}  // namespace
+
+EXPORT bool sparsevid_supports(const char* isa) { return kernels_for(isa) != nullptr; }
+EXPORT bool sparsevid_attend(const Problem* p, const char* isa, int threads) { return guarded(attend, p, isa, threads); }
+EXPORT bool sparsevid_score(const Scoring* s, const char* isa, int threads) { return guarded(score, s, isa, threads); }
+EXPORT bool sparsevid_halve(const Halving* h, const char* isa, int threads) { return guarded(halve, h, isa, threads); }

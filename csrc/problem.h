@@ -18,8 +18,30 @@ struct Problem {
   const uint16_t* sabi;                  // [batch, heads, rows, sabi_width]
   const float* extra_bias;               // [extras], added to the logit
   const int32_t* extra_block;            // [extras]: rows that keep this block skip the key; -1 for none
-  int64_t batch, heads, queries, keys, extras, dim;
+  const float* key_covariance;           // [batch, heads, dim, dim], of the tail
+  const float* key_value_covariance;
+  int64_t batch, heads, queries, keys;
+  int64_t centroids, extras;  // the first `centroids` of the extra keys are the tail
+  int64_t dim;
   int64_t block_q, block_kv, sabi_width;
   int64_t dtype;
   double scale;
+};
+
+// Each query's softmax over the centroids, squared and summed over its row of `block_q` queries.
+struct Scoring {
+  TensorView q;            // one sample, of `dtype`
+  const float* centroids;  // [heads, runs, dim], already scaled
+  float* out;              // [heads, rows, runs]
+  int64_t heads, queries, runs, dim, block_q, dtype;
+};
+
+constexpr int kFeatures = 32;
+
+// Orders each head's points by cutting them in half, again and again.
+struct Halving {
+  const float* points;  // [heads, tokens, kFeatures], dense but for the heads
+  int64_t* order;       // [heads, tokens]: a shuffle on entry
+  int64_t head_stride, heads, tokens;
+  int64_t block, leaf;  // cuts fall on block borders, and inside a block on leaf borders
 };

@@ -3,11 +3,28 @@
 typedef float Vec __attribute__((vector_size(kLanes * sizeof(float)), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * sizeof(float))));
 
+constexpr int kPanelQueries = kLanes * kPanelVectors;
+constexpr double kLn2 = 0.6931471805599453;
+
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+ALWAYS_INLINE Vec load(const float* unaligned) {
+  Vec x;
+  __builtin_memcpy(&x, unaligned, sizeof x);
+  return x;
+}
+
+ALWAYS_INLINE float sum_lanes(Vec x) {
+  typedef float Four __attribute__((vector_size(4 * sizeof(float))));
+  Four parts[kLanes / 4], sum = {};
+  __builtin_memcpy(parts, &x, sizeof x);
+  UNROLLED for (int i = 0; i < kLanes / 4; ++i) sum += parts[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
 
 // 2^x for x <= 0, to 2e-7. Tiny results are zero, because denormals slow the products that follow.
 ALWAYS_INLINE Vec exp2_nonpositive(Vec x) {

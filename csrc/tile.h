@@ -3,11 +3,6 @@
 // Queries lie along the vector lanes. So the softmax needs no sums across lanes, and keys and values
 // are only ever broadcast: any list of rows will do, with no transposed copy of K or V.
 
-#include "simd.h"
-
-constexpr int kPanelQueries = kLanes * kPanelVectors;
-constexpr double kLn2 = 0.6931471805599453;
-
 class TileAttention {
  public:
   TileAttention(const Problem& problem, const Tile& tile, Workspace& workspace)
@@ -16,19 +11,45 @@ class TileAttention {
         w(workspace),
         element_bytes(p.dtype == kFloat32 ? 4 : 2),
         panels(ceil_div(tile.queries, kPanelQueries)),
-        visible_count(w.list_visible_keys(p, tile)) {}
+        visible(w.list_visible_keys(p, tile)) {}
 
   void run() {
     load_queries();
-    for (int64_t first = 0; first < visible_count; first += kChunkKeys) {
-      const int64_t keys = std::min<int64_t>(kChunkKeys, visible_count - first);
-      load_chunk(first, keys);
-      for (int64_t panel = 0; panel < panels; ++panel) attend_panel(panel, first, keys);
-    }
+    // The tail comes first, while the sums hold nothing else, so that its correction applies to them whole.
+    attend_keys(0, visible.tail);
+    for (int64_t panel = 0; panel < panels && visible.tail; ++panel) correct_tail(panel);
+    attend_keys(visible.tail, visible.all);
     store_results();
   }
 
  private:
+  void attend_keys(int64_t start, int64_t stop) {
+    for (int64_t first = start; first < stop; first += kChunkKeys) {
+      const int64_t keys = std::min<int64_t>(kChunkKeys, stop - first);
+      load_chunk(first, keys);
+      for (int64_t panel = 0; panel < panels; ++panel) attend_panel(panel, first, keys);
+    }
+  }
+
+  // As Tail.correction in sparsevid/ops/tail.py. The queries carry the scale, in base 2.
+  void correct_tail(int64_t panel) {
+    const int64_t matrix = (tile.batch * p.heads + tile.head) * p.dim * p.dim, vectors = p.dim * kPanelVectors;
+    const Vec* q = reinterpret_cast<Vec*>(w.q.data()) + panel * vectors;
+    Vec* out = reinterpret_cast<Vec*>(w.out.data()) + panel * vectors;
+    Vec* product = reinterpret_cast<Vec*>(w.scores.data());
+    Vec variance[kPanelVectors] = {}, weight[kPanelVectors] = {};
+    multiply(p.dim, p.key_covariance + matrix, p.dim, 1, p.dim, q, nullptr, product);
+    for (int64_t i = 0; i < vectors; ++i) variance[i % kPanelVectors] += product[i] * q[i];
+    for (int i = 0; i < kPanelQueries; ++i) {
+      const int64_t query = panel * kPanelQueries + i;
+      const float gain = 1 + std::max<float>(variance[i / kLanes][i % kLanes] * kLn2 * kLn2, 0) / 2;
+      w.peak.data()[query] += std::log2(gain);
+      weight[i / kLanes][i % kLanes] = w.total.data()[query] * kLn2 / std::sqrt(gain);
+    }
+    multiply(p.dim, p.key_value_covariance + matrix, 1, p.dim, p.dim, q, nullptr, product);
+    for (int64_t i = 0; i < vectors; ++i) out[i] += product[i] * weight[i % kPanelVectors];
+  }
+
   char* token(const TensorView& t, int64_t index, int64_t bytes) const {
     return static_cast<char*>(t.data) +
            (tile.batch * t.batch_stride + tile.head * t.head_stride + index * t.token_stride) * bytes;
@@ -66,7 +87,7 @@ class TileAttention {
   }
 
   ALWAYS_INLINE void prefetch(int64_t position) const {
-    if (position >= visible_count) return;
+    if (position >= visible.all) return;
     const char* k = key_row(p.k, p.extra_k, w.visible[position]);
     const char* v = key_row(p.v, p.extra_v, w.visible[position]);
     for (int64_t byte = 0; byte < p.dim * element_bytes; byte += 64) {
@@ -119,7 +140,7 @@ class TileAttention {
   void store_results() {
     float* lse = p.lse + (tile.batch * p.heads + tile.head) * p.queries + tile.first_query;
     for (int64_t i = 0; i < tile.queries; ++i) {
-      const float total = w.total.data()[i], share = visible_count ? 1 / total : 0.f;
+      const float total = w.total.data()[i], share = visible.all ? 1 / total : 0.f;
       const float* lane = w.out.data() + lane_of(i);
       float* row = reinterpret_cast<float*>(token(p.out, tile.first_query + i, sizeof(float)));
       for (int64_t d = 0; d < p.dim; ++d) row[d] = lane[d * kPanelQueries] * share;
@@ -130,6 +151,9 @@ class TileAttention {
   const Problem& p;
   const Tile& tile;
   Workspace& w;
-  const int64_t element_bytes, panels, visible_count;
+  const int64_t element_bytes, panels;
+  const VisibleCounts visible;
   float bias[kChunkKeys];
 };
+
+void attend_tile(const Problem& p, const Tile& tile, Workspace& w) { TileAttention(p, tile, w).run(); }

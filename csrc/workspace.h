@@ -12,6 +12,7 @@ constexpr int kTileQueries = 128;
 // A multiple of the six rows of a register block, small enough that a panel's scores stay in L1.
 constexpr int kChunkKeys = 96;
 constexpr int kLineFloats = 16;
+constexpr int kWidestPanel = 64;  // queries, on AVX-512
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -32,6 +33,10 @@ class AlignedFloats {
   std::vector<Line> lines_;
 };
 
+struct VisibleCounts {
+  int64_t tail, all;
+};
+
 // One per thread.
 struct Workspace {
   explicit Workspace(const Problem& p)
@@ -43,27 +48,29 @@ struct Workspace {
         total(kTileQueries),
         k(kChunkKeys * stride),
         v(kChunkKeys * stride),
-        scores(kChunkKeys * kTileQueries),
+        scores(std::max<int64_t>(kChunkKeys, p.dim) * kWidestPanel),
         kept(ceil_div(p.keys, p.block_kv)),
         visible(p.keys + p.extras) {}
 
-  // Lists the keys that a tile attends to and returns their count. Extra keys follow the real ones.
-  int64_t list_visible_keys(const Problem& p, const Tile& tile) {
+  // Lists the keys that a tile attends to, the tail's first. Extra keys are numbered after the real ones.
+  VisibleCounts list_visible_keys(const Problem& p, const Tile& tile) {
     const int64_t columns = kept.size(), rows = ceil_div(p.queries, p.block_q);
     const uint16_t* entries = p.sabi + ((tile.batch * p.heads + tile.head) * rows + tile.row) * p.sabi_width;
     std::fill(kept.begin(), kept.end(), 0);
     for (int64_t i = 0; i < p.sabi_width && entries[i] < columns; ++i) kept[entries[i]] = 1;
-    int64_t count = 0;
+    int64_t count = 0, tail = 0;
+    for (int64_t i = 0; i < p.extras; ++i) {
+      const int64_t block = p.extra_block[i];
+      if (block >= 0 && block < columns && kept[block]) continue;
+      visible[count++] = p.keys + i;
+      tail += i < p.centroids;
+    }
     for (int64_t block = 0; block < columns; ++block) {
       if (!kept[block]) continue;
       const int64_t end = std::min(p.keys, (block + 1) * p.block_kv);
       for (int64_t key = block * p.block_kv; key < end; ++key) visible[count++] = key;
     }
-    for (int64_t i = 0; i < p.extras; ++i) {
-      const int64_t block = p.extra_block[i];
-      if (block < 0 || block >= columns || !kept[block]) visible[count++] = p.keys + i;
-    }
-    return count;
+    return {tail, count};
   }
 
   int64_t stride;
@@ -72,5 +79,42 @@ struct Workspace {
   std::vector<int64_t> visible;
 };
 
-using TileKernel = void(const Problem&, const Tile&, Workspace&);
-TileKernel attend_tile_avx512, attend_tile_avx2, attend_tile_portable;
+// One per thread.
+struct ScoringWorkspace {
+  explicit ScoringWorkspace(const Scoring& s)
+      : token(s.dim), q(s.dim * kWidestPanel), weights(s.runs * kWidestPanel), sums(s.runs * kLineFloats) {}
+
+  AlignedFloats token, q, weights, sums;
+};
+
+// As in sparsevid/ops/halving.py.
+constexpr int kMinSample = 64, kMaxSample = 512, kTwoMeansSteps = 4;
+constexpr float kSharpness = 3, kDamping = 0.1f;
+
+// A stretch of one head's order, to be cut after its `cut` lowest members.
+struct Part {
+  int64_t head, start, size, cut;
+};
+
+// One per thread.
+struct HalvingWorkspace {
+  explicit HalvingWorkspace(int64_t largest)
+      : sample(kFeatures * kMaxSample),
+        position(kMaxSample),
+        side(kMaxSample),
+        places(largest),
+        ranked(largest),
+        moved(largest) {}
+
+  AlignedFloats sample, position, side;
+  std::vector<float> places, ranked;
+  std::vector<int64_t> moved;
+};
+
+// What each instruction set provides.
+struct Kernels {
+  void (*attend_tile)(const Problem&, const Tile&, Workspace&);
+  void (*score_row)(const Scoring&, int64_t head, int64_t row, ScoringWorkspace&);
+  void (*cut_part)(const Halving&, const Part&, HalvingWorkspace&);
+};
+extern const Kernels kAvx512, kAvx2, kPortable;

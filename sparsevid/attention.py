@@ -1,47 +1,100 @@
 """The method's five stages: split, order, select, attend, merge."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from .masks.frame import Grid
+from .error import sampled_error
+from .masks.frame import Frame, Grid
 from .masks.order import order_tokens, put_back, take
-from .masks.scores import score_blocks
-from .masks.select import fill_budget
+from .masks.runs import Runs, describe_runs
+from .masks.scores import error_scores, pooled_scores
+from .masks.select import best_in_each_row, best_overall
+from .masks.tolerance import budget_for
+from .masks.trial import Keys
 from .ops.checks import are_counts, check_qkv, is_count
-from .ops.problem import KeysValues, Problem, Tail
-from .ops.registry import REFERENCE
+from .ops.problem import KeysValues, Problem
+from .ops.sabi import block_count, sabi_from_mask
 from .plan import Plan, backend_for, make_plan
 from .settings import Settings
 
+MAX_SCORES = 2**24  # at a time
 
-def attend_sample(plan: Plan, q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, out: Tensor) -> Tensor:
-    """Fill `out` for one sample, [heads, tokens, dim], whose video begins at `start`. Returns its `sabi`."""
-    stop = start + math.prod(plan.grid)
+
+class Report(NamedTuple):
+    """What one sparse call did."""
+
+    density: float
+    error: Tensor  # a scalar, still on the device
+    mask: Tensor  # bool [rows, columns] of the first head; an even choice of its rows if there were several chunks
+    frame: Frame  # of that mask
+
+
+def attend_sample(plan: Plan, q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, out: Tensor) -> Report | None:
+    """Fill `out` for one sample, [heads, tokens, dim], whose video begins at `start`.
+
+    Returns None, and leaves `out` to a dense kernel, if the plan's tolerance needs nearly every block.
+    """
+    video = slice(start, start + math.prod(plan.grid))
     with torch.autocast(q.device.type, enabled=False):
-        # Split. Text queries attend exactly to everything.
-        text = None
-        if stop - start < q.shape[1]:
-            text_q, text_k, text_v = (torch.cat([x[:, :start], x[:, stop:]], 1)[None] for x in (q, k, v))
-            text_out = plan.backend.dense(text_q, k[None], v[None], scale)[0]
-            out[:, :start], out[:, stop:] = text_out[:, :start], text_out[:, start:]
-            text = KeysValues(text_k, text_v)
-        q, k, v = (x[:, start:stop] for x in (q, k, v))
+        # Split.
+        text_q, text_k, text_v = (torch.cat([x[:, : video.start], x[:, video.stop :]], 1)[None] for x in (q, k, v))
+        text = KeysValues(text_k, text_v) if text_q.shape[2] else None
         # Order.
-        q_order, k_order = order_tokens(plan.order, q, k, plan.grid, plan.block_shape, plan.budget)
-        q, k, v = take(q, q_order), take(k, k_order), take(v, k_order)
-        # Select.
-        sabi = fill_budget(score_blocks(plan.ranking, q, k, v, plan.block_shape, scale)[None], plan.budget)
-        # Attend to the kept blocks, the text and the tail, which the back end joins by log-sum-exp.
-        tail = Tail.pool(k[None], v[None], plan.tail_group) if plan.tail_group else None
-        video_out, _ = plan.backend.attend(
-            Problem(q[None], k[None], v[None], sabi, plan.block_shape, scale, text, tail)
+        q_order, k_order = order_tokens(
+            plan.backend, plan.order, q[:, video], k[:, video], plan.grid, plan.block_shape, plan.run, plan.budget
         )
-        # Merge.
-        put_back(video_out[0], q_order, out[:, start:stop])
-    return sabi
+        video_k, video_v = take(k, k_order + start), take(v, k_order + start)
+        runs = describe_runs(q[:, video], video_k, video_v, plan.run, scale, dropped=not plan.has_tail)
+        keys = Keys(video_k, video_v, text, runs.tail if plan.has_tail else None, plan.block_shape, scale)
+        # Select, attend and merge.
+        if (done := _attend_rows(plan, q, q_order + start, keys, runs, out)) is None:
+            return None
+        if text is not None:  # text queries attend exactly to everything
+            text_out = plan.backend.dense(text_q, k[None], v[None], scale)[0]
+            out[:, : video.start], out[:, video.stop :] = text_out[:, :start], text_out[:, start:]
+        density, mask, frame = done
+        return Report(density, sampled_error(plan.backend, q, k, v, out, q_order + start, scale), mask, frame)
+
+
+def _attend_rows(
+    plan: Plan, q: Tensor, q_order: Tensor, keys: Keys, runs: Runs, out: Tensor
+) -> tuple[float, Tensor, Frame] | None:
+    """In chunks of every nth row. Each is a fair sample of the rows, so each can share out its own budget."""
+    budget, block_q = plan.budget, plan.block_shape[0]
+    chunks = min(block_count(len(q) * budget.rows * runs.risk.shape[1], MAX_SCORES), budget.rows)
+    kept_rows = 0.0
+    for chunk in range(chunks):
+        tokens = _rows_of(q_order, block_q, chunk, chunks)
+        queries = take(q, tokens)
+        # Select.
+        if plan.ranking == "pooled":
+            scores, select = pooled_scores(queries, keys.k, plan.block_shape, keys.scale), best_in_each_row
+        else:
+            scores, select = error_scores(plan.backend, queries, runs, plan.block_shape), best_overall
+        if plan.tolerance is not None and chunk == 0:
+            if (needed := budget_for(plan.tolerance, queries, keys, scores, budget.chunk(0, chunks))) is None:
+                return None
+            budget = budget.with_free(needed.free)
+        kept, spent = select(scores, budget.chunk(chunk, chunks))
+        kept_rows += spent.density * spent.rows
+        if chunk == 0:
+            mask, frame = kept[0], spent.frame
+        # Attend to the kept blocks, the text and the tail, which the back end merges by log-sum-exp.
+        tensors = queries[None], keys.k[None], keys.v[None], sabi_from_mask(kept[None])
+        attended, _ = plan.backend.attend(Problem(*tensors, plan.block_shape, keys.scale, keys.text, keys.tail))
+        put_back(attended[0], tokens, out)
+    return kept_rows / budget.rows, mask, frame
+
+
+def _rows_of(order: Tensor, block: int, first: int, step: int) -> Tensor:
+    """The part of [heads, tokens] that lies in every `step`th row of `block` tokens, from row `first` on."""
+    whole = order.shape[1] // block
+    rows = order[:, : whole * block].unflatten(1, (whole, block))[:, first::step].flatten(1)
+    return torch.cat([rows, order[:, whole * block :]], 1) if whole % step == first else rows
 
 
 def sparse_attention(
@@ -50,7 +103,8 @@ def sparse_attention(
     v: Tensor,
     *,
     grid: Grid,
-    sparsity: float,
+    sparsity: float | None = None,
+    tolerance: float | None = None,
     frame: tuple[int, int, int, int] | str = "auto",
     video_start: int = 0,
     conditioning: tuple[int, int] = (0, 0),
@@ -61,7 +115,8 @@ def sparse_attention(
 
     The video is the row-major `grid` of (frames, height, width) tokens from `video_start` on; any other
     tokens are text. `conditioning` counts the leading and trailing latent frames that are given images.
-    `settings` are block_shape, order, ranking, tail and backend.
+    Give a `sparsity`, or a `tolerance` for the relative error. `settings` are block_shape, order, ranking, tail and
+    backend. It runs dense where there is no kernel, and where the tolerance needs nearly every block.
     """
     check_qkv(q, k, v)
     if not are_counts(grid, 3, least=1):
@@ -73,12 +128,15 @@ def sparse_attention(
     if not are_counts(conditioning, 2):
         raise ValueError(f"conditioning must be two counts of latent frames, not {conditioning!r}")
     if schedule := settings.keys() & {"dense_above", "dense_layers", "min_tokens"}:
-        raise ValueError(f"{min(schedule)} applies to BlitzProcessor only: sparse_attention is always sparse")
+        raise ValueError(f"{min(schedule)} applies to BlitzProcessor only: sparse_attention has no schedule")
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         raise ValueError("sparse_attention has no backward pass: call it under torch.no_grad()")
-    chosen = Settings().updated({"sparsity": sparsity, "frame": frame, **settings})
-    plan = make_plan(chosen, backend_for(chosen, q) or REFERENCE, (grid[0], grid[1], grid[2]), conditioning)
-    out, scale = torch.empty_like(q), q.shape[3] ** -0.5 if scale is None else scale
-    for sample in range(len(q)):
-        attend_sample(plan, q[sample], k[sample], v[sample], video_start, scale, out[sample])
+    chosen = Settings().updated({"sparsity": sparsity, "tolerance": tolerance, "frame": frame, **settings})
+    backend, scale = backend_for(chosen, q), q.shape[3] ** -0.5 if scale is None else scale
+    plan = backend and make_plan(chosen, backend, (grid[0], grid[1], grid[2]), conditioning)
+    out = torch.empty_like(q)
+    for i in range(len(q)):
+        if not (plan and attend_sample(plan, q[i], k[i], v[i], video_start, scale, out[i])):
+            with torch.autocast(q.device.type, enabled=False):
+                out[i] = scaled_dot_product_attention(q[i, None], k[i, None], v[i, None], scale=scale)[0]
     return out

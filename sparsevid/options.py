@@ -68,7 +68,7 @@ def _or_words(convert: Callable[[str], Any], **words: Any) -> Callable[[str], An
 _WHOLE, _NUMBER = (int, "a whole number"), (_number, "a number")
 _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys(("height", "width", "frames", "steps", "seed", "dense_layers"), _WHOLE),
-    **dict.fromkeys(("sparsity", "guidance", "true_cfg", "fps"), _NUMBER),
+    **dict.fromkeys(("sparsity", "tolerance", "guidance", "true_cfg", "fps"), _NUMBER),
     **dict.fromkeys(("device", "offload"), (str.lower, "")),
     "dtype": (lambda text: DTYPES.get(text.lower(), text.lower()), ""),
     "frame": (_or_words(_counts, none=(0, 0, 0, 0)), "auto, none or L,R,T,B"),
@@ -105,4 +105,6 @@ def split_values(values: Mapping[str, Any]) -> tuple[Settings, Generation]:
 
 def format_value(name: str, value: object) -> str:
     """As `parse_value` reads it."""
+    if value is None:
+        return ""
     return ("x" if name == "block_shape" else ",").join(map(str, value)) if isinstance(value, tuple) else str(value)

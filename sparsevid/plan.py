@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from torch import Tensor
 
-from .masks.frame import Budget, Frame, Grid, auto_frame, plan_budget
+from .masks.budget import Budget, check_frame_fits, kept_share, plan_budget
+from .masks.frame import Frame, Grid, auto_frame
 from .ops.backend import Backend
 from .ops.problem import BlockShape
 from .ops.registry import choose_backend
@@ -13,6 +15,7 @@ from .ops.sabi import MAX_COLUMNS, block_count
 from .settings import Settings
 
 MAX_TOKENS = 2**24  # token indices are sorted as fp32
+WIDE_BLOCK = 128  # keys: the narrowest that every back end takes
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,12 @@ class Plan:
     backend: Backend
     grid: Grid
     block_shape: BlockShape
-    budget: Budget
+    budget: Budget  # with a tolerance, the least that a call may keep
+    tolerance: float | None
     order: str
     ranking: str
-    tail_group: int
+    run: int  # keys per centroid
+    has_tail: bool
 
 
 def backend_for(settings: Settings, q: Tensor) -> Backend | None:
@@ -34,18 +39,39 @@ def backend_for(settings: Settings, q: Tensor) -> Backend | None:
 def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tuple[int, int]) -> Plan:
     """Raises ValueError if an explicit frame is over budget on this grid."""
     tokens = math.prod(grid)
-    block_shape = backend.block_shape if settings.block_shape == "auto" else settings.block_shape
+    block_shape = (
+        _auto_block_shape(settings, backend, tokens) if settings.block_shape == "auto" else settings.block_shape
+    )
     if tokens > (limit := min(MAX_TOKENS, MAX_COLUMNS * block_shape[1])):
         raise ValueError(f"grid {grid} has {tokens} tokens; the limit at blocks of {block_shape[1]} keys is {limit}")
     rows, columns = (block_count(tokens, block) for block in block_shape)
-    frame = auto_frame(grid, block_shape, conditioning) if settings.frame == "auto" else Frame(*settings.frame)
+    share = Fraction(0) if settings.sparsity is None else kept_share(settings.sparsity)
+    if settings.frame == "auto":
+        frame = auto_frame(grid, block_shape, conditioning, share)
+    else:
+        # Unless the user chose the blocks, a frame holds the same keys on a CPU as on a GPU.
+        unit = max(block_shape[1], WIDE_BLOCK) if settings.block_shape == "auto" else block_shape[1]
+        if settings.sparsity is not None:
+            check_frame_fits(rows, block_count(tokens, unit), settings.sparsity, Frame(*settings.frame))
+        frame = Frame(*settings.frame).in_narrower_columns(tokens, unit, block_shape[1])
     best_order = "content" if tokens >= backend.min_content_tokens else "tiles"
     return Plan(
         backend=backend,
         grid=grid,
         block_shape=block_shape,
-        budget=plan_budget(rows, columns, settings.sparsity, frame, elastic=settings.frame == "auto"),
+        budget=plan_budget(rows, columns, share, frame, elastic=settings.frame == "auto"),
+        tolerance=settings.tolerance,
         order=best_order if settings.order == "auto" else settings.order,
         ranking=settings.ranking,
-        tail_group=min(backend.tail_group if settings.tail == "auto" else settings.tail, block_shape[1]),
+        run=min(backend.tail_group if settings.tail in ("auto", 0) else int(settings.tail), block_shape[1]),
+        has_tail=settings.tail != 0,
     )
+
+
+def _auto_block_shape(settings: Settings, backend: Backend, tokens: int) -> BlockShape:
+    """The back end's own. Narrow blocks widen to hold the tail's runs, and for more keys than `sabi` could index."""
+    block_q, block_kv = backend.block_shape
+    run = 0 if settings.tail == "auto" else settings.tail
+    while block_kv < WIDE_BLOCK and (block_kv < run or tokens > MAX_COLUMNS * block_kv):
+        block_kv *= 2
+    return block_q, block_kv

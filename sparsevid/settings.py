@@ -12,6 +12,8 @@ from .masks.select import check_sparsity
 from .ops.checks import are_counts, is_count
 from .ops.registry import BACKENDS
 
+DEFAULT_SPARSITY = 0.5
+AIMS = ("sparsity", "tolerance")  # a call is given one or the other
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 TAIL_GROUPS = (0, 16, *BLOCK_SIZES)
 
@@ -22,7 +24,7 @@ Auto = Literal["auto"]
 class Settings:
     """docs/settings.md describes each field. "auto" leaves the choice to the model or the back end."""
 
-    sparsity: float = 0.5
+    sparsity: float | None = None  # DEFAULT_SPARSITY, unless there is a tolerance
     frame: tuple[int, int, int, int] | Auto = "auto"
     block_shape: tuple[int, int] | Auto = "auto"
     order: str = "auto"
@@ -32,12 +34,13 @@ class Settings:
     dense_above: float | Auto = "auto"
     dense_layers: int = 1
     min_tokens: int | Auto = "auto"
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, list | str):
                 object.__setattr__(self, name, value.lower() if isinstance(value, str) else tuple(value))
-        check_sparsity(self.sparsity)
+        self._check_aim()
         check_choice("order", self.order, ("auto", *ORDERS))
         check_choice("ranking", self.ranking, RANKINGS)
         check_choice("backend", self.backend, ("auto", *BACKENDS))
@@ -51,6 +54,19 @@ class Settings:
         if not is_count(self.dense_layers):
             raise ValueError(f"dense_layers must be a count of layers, not {self.dense_layers!r}")
 
+    def _check_aim(self) -> None:
+        if self.tolerance is None:
+            object.__setattr__(self, "sparsity", DEFAULT_SPARSITY if self.sparsity is None else self.sparsity)
+            check_sparsity(self.sparsity)
+        elif self.sparsity is not None:
+            raise ValueError(f"give a sparsity or a tolerance, not both ({self.sparsity!r} and {self.tolerance!r})")
+        elif not isinstance(self.tolerance, float) or not 0 < self.tolerance < 1:
+            raise ValueError(
+                f"tolerance must be a relative error between 0 and 1, such as 0.05, not {self.tolerance!r}"
+            )
+        elif self.ranking == "pooled":
+            raise ValueError("a tolerance needs ranking 'error': 'pooled' cannot compare the blocks of different rows")
+
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid and getattr(self, name) != "auto":
             raise ValueError(f"{name} must be 'auto' or {expected}, not {getattr(self, name)!r}")
@@ -58,10 +74,22 @@ class Settings:
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
         for name in changes:
             check_choice("a setting", name, SETTING_NAMES)
-        return dataclasses.replace(self, **changes)
+        return Settings(**overlaid(vars(self), changes))
 
 
 SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def overlaid(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with `changes`. A new sparsity or tolerance replaces either."""
+    replaced = AIMS if any(changes.get(name) is not None for name in AIMS) else ()
+    return {**{name: value for name, value in values.items() if name not in replaced}, **changes}
+
+
+def changed_settings(settings: Settings) -> dict[str, Any]:
+    """Those that are given and differ from the defaults."""
+    defaults = vars(Settings())
+    return {name: value for name, value in vars(settings).items() if value not in (None, defaults[name])}
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:

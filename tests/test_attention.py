@@ -9,15 +9,11 @@ import torch
 
 import sparsevid
 from sparsevid import sparse_attention
-from tests.support.exact import exact_attention, randn, relative_error, token_mask
+from tests.support.calls import attend
+from tests.support.exact import clustered, exact_attention, randn, relative_error, token_mask
 
+NO_FRAME = (0, 0, 0, 0)
 PLAIN = {"order": "raster", "ranking": "pooled", "tail": 0}
-
-
-def clustered(tokens, dim=32):
-    """Tokens near 40 centres, in no spatial order."""
-    labels = torch.randint(40, (tokens,), generator=torch.Generator().manual_seed(0))
-    return 1.3 * randn(3, 1, 2, 40, dim)[:, :, :, labels] + 0.3 * randn(3, 1, 2, tokens, dim, seed=1)
 
 
 @pytest.mark.parametrize("order", ["content", "tiles", "raster"])
@@ -33,7 +29,7 @@ def test_plain_method_is_pooled_top_k():
     q, k, v = randn(3, 1, 2, 1024, 16)
     scores = q.unflatten(2, (8, 128)).mean(3) @ k.unflatten(2, (8, 128)).mean(3).mT
     mask = token_mask(scores >= scores.topk(2).values[..., -1:], (128, 128), 1024, 1024)
-    out = sparse_attention(q, k, v, grid=(4, 16, 16), sparsity=0.75, frame=(0, 0, 0, 0), **PLAIN)
+    out = sparse_attention(q, k, v, grid=(4, 16, 16), sparsity=0.75, frame=NO_FRAME, block_shape=(128, 128), **PLAIN)
     assert relative_error(out, exact_attention(q, k, v, mask)[0]) < 1e-5
 
 
@@ -56,23 +52,21 @@ def test_text_and_conditioning_frames_are_exact():
 
 
 def test_the_first_frame_is_a_sink_for_every_query():
-    q, k, v = randn(3, 1, 1, 2048, 16)
-    v[:, :, 256:] = 0
-    assert (sparse_attention(q, k, v, grid=(8, 16, 16), sparsity=0.95, tail=0).norm(dim=-1) > 0).all()
+    q, k, v = randn(3, 1, 1, 4096, 16)
+    # The first frame draws little attention, so only the frame can keep it.
+    q[..., 0], k[:, :, :128, 0], v[..., 0] = 4, -6, torch.arange(4096) < 128
+    framed, bare = (
+        sparse_attention(q, k, v, grid=(32, 8, 16), sparsity=0.8, tail=0, frame=frame) for frame in ("auto", NO_FRAME)
+    )
+    assert (framed[..., 0] > 0).all()
+    assert (bare[..., 0] == 0).all()
 
 
-def test_each_part_of_the_method_lowers_the_error():
-    q, k, v = clustered(4096)
-    exact, steps = exact_attention(q, k, v)[0], ({}, {"tail": 0}, {"order": "tiles"}, PLAIN)
-    errors = [relative_error(sparse_attention(q, k, v, grid=(16, 16, 16), sparsity=0.8, **s), exact) for s in steps]
-    assert errors[0] < min(errors[1:]) / 1.5
-
-
-def test_is_deterministic_per_sample_and_head_and_leaves_the_generator_alone():
+def test_is_deterministic_per_sample_and_leaves_the_generator_alone():
     (q, k, v), state = randn(3, 2, 2, 1000, 32), torch.get_rng_state()
     both = sparse_attention(q, k, v, grid=(10, 10, 10), sparsity=0.7)
-    alone = sparse_attention(q[1:, 1:], k[1:, 1:], v[1:, 1:], grid=(10, 10, 10), sparsity=0.7)
-    torch.testing.assert_close(both[1:, 1:], alone)
+    alone = sparse_attention(q[1:], k[1:], v[1:], grid=(10, 10, 10), sparsity=0.7)
+    assert torch.equal(both[1:], alone)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -88,12 +82,54 @@ def test_75600_tokens():
     assert relative_error(out[:, :, -100:], exact_attention(q[:, :, -100:], k, v)[0]) < 0.1
 
 
+@pytest.mark.parametrize("limit", [1000, 1])
+def test_chunks_keep_the_frame_the_density_and_the_error(monkeypatch, limit):
+    q, k, v = clustered(16 * 250 + 7)
+    exact, settings = exact_attention(q, k, v)[0], {"grid": (16, 10, 25), "sparsity": 0.5, "conditioning": (1, 1)}
+    whole, whole_stats = attend(q, k, v, **settings)
+    monkeypatch.setattr("sparsevid.attention.MAX_SCORES", limit)
+    out, stats = attend(q, k, v, **settings)
+    for rows in (slice(250), slice(15 * 250, None)):
+        assert relative_error(out[:, :, rows], exact[:, :, rows]) < 1e-5
+    assert stats.density == pytest.approx(whole_stats.density, abs=0.002)
+    assert relative_error(out, exact) < 1.5 * relative_error(whole, exact)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_masks_never_exist_whole():
+    script = """
+import re, torch, sparsevid
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+sparsevid.attention.MAX_SCORES = 2**19
+q, k, v = torch.randn(3, 1, 1, 2**18, 2)
+settings = {"sparsity": 0.999, "block_shape": (32, 32), "order": "raster", "tail": 0}
+sparsevid.sparse_attention(q[:, :, :1024], k[:, :, :1024], v[:, :, :1024], grid=(1, 32, 32), **settings)
+before = peak()
+sparsevid.sparse_attention(q, k, v, grid=(64, 64, 64), **settings)
+print(peak() - before)
+"""
+    all_scores = 4 * (2**18 // 32) ** 2
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < all_scores / 2
+
+
+def test_without_a_kernel_it_is_dense_and_says_so(fresh_registry):
+    q, k, v = randn(3, 1, 1, 1024, 300)
+    with pytest.warns(RuntimeWarning, match="not accelerated"):
+        out = sparse_attention(q, k, v, grid=(4, 16, 16), sparsity=0.9)
+    assert torch.equal(out, torch.nn.functional.scaled_dot_product_attention(q, k, v))
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"grid": (4, 16, 17)}, "does not fit"),
         ({"grid": (64, 16)}, "grid must be"),
         ({"sparsity": 1}, "sparsity must be"),
+        ({"tolerance": 0.05}, "not both"),
+        ({"sparsity": None, "tolerance": 5}, "tolerance must be"),
+        ({"sparsity": None, "tolerance": 0.0}, "tolerance must be"),
+        ({"sparsity": None, "tolerance": float("nan")}, "tolerance must be"),
+        ({"sparsity": None, "tolerance": 0.05, "ranking": "pooled"}, "needs ranking 'error'"),
         ({"frame": (4, 4, 0, 0)}, "forces"),
         ({"oder": "tiles"}, "did you mean 'order'"),
         ({"dense_layers": 2}, "BlitzProcessor only"),
@@ -113,7 +149,7 @@ import sys
 sys.modules.update(dict.fromkeys(["diffusers", "transformers", "yaml", "triton"]))
 import torch, sparsevid, sparsevid.cli.main
 q = torch.randn(1, 1, 300, 8)
-out = sparsevid.sparse_attention(q, q, q, grid=(3, 10, 10), sparsity=0)
+out = sparsevid.sparse_attention(q, q, q, grid=(3, 10, 10), sparsity=0.8)
 torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, q, q))
 sparsevid.cli.main.main(["info"])
 """

@@ -32,6 +32,8 @@ def test_a_config_as_people_save_it(tmp_path, content):
         ("sparsity: 0.5\nsparsity: 0.8", "given twice, on line 2"),
         ("sparsity: 0,8", "must be a number, not '0,8'"),
         ("sparsity: [0.5, 0.8]", "takes one value"),
+        ("sparsity: 0.5\ntolerance: 0.05", "not both"),
+        ("tolerance: 5%", "must be a number"),
         ("sparsity = 0.8", "key: value"),
         ("stepz: 3", "did you mean 'steps'"),
         ("sparsity: [", "line 1"),
@@ -53,3 +55,10 @@ def test_prompts_in_another_encoding_are_refused(tmp_path, encoding):
     (tmp_path / "p.txt").write_text("café at night", encoding=encoding)
     with pytest.raises(ValueError, match="not UTF-8"):
         read_prompts(tmp_path / "p.txt")
+
+
+def test_a_later_sparsity_or_tolerance_replaces_either(tmp_path):
+    (tmp_path / "c.yaml").write_text("Tolerance: 5e-2")
+    assert BlitzProcessor.from_config(tmp_path / "c.yaml").settings == Settings(tolerance=0.05)
+    assert BlitzProcessor.from_config(tmp_path / "c.yaml", sparsity=0.8).settings == Settings(0.8)
+    assert BlitzProcessor.from_config("wan", tolerance=0.1).settings == Settings(tolerance=0.1)

@@ -6,13 +6,10 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import torch
 
+from ..attention import Report
 from ..devices import synchronized_clock
-from ..ops.sabi import mask_from_sabi
 from ..video.route import Observation
-
-PROBED_QUERIES = 128
 
 
 class Probe:
@@ -28,10 +25,10 @@ class Probe:
         self._layers = max(self._layers, call.layer + 1)
         if call.samples:
             step = self._errors.setdefault(call.samples[0].noise, defaultdict(list))
-            for sample in seen.masks:
-                step[call.layer].append(_relative_error(seen, sample))
-        if self.mask is None and seen.masks:
-            self.mask = _first_head_mask(seen)
+            for report in seen.reports:
+                step[call.layer].append(float(report.error))
+        if self.mask is None and seen.reports:
+            self.mask = _packed_mask(seen.reports[0], call.layer)
         self.own_seconds += synchronized_clock(seen.out.device) - start
 
     def layer_errors(self) -> list[list[float | None]]:
@@ -41,21 +38,10 @@ class Probe:
         ]
 
 
-def _relative_error(seen: Observation, sample: int) -> float:
-    """Relative L2 against exact attention, on video queries spread over the sequence."""
-    call, layout = seen.call, seen.call.samples[sample]
-    queries = torch.linspace(layout.video_start, layout.video_stop - 1, PROBED_QUERIES, device=call.q.device).long()
-    q, k, v, out = (x[sample, None] for x in (call.q, call.k, call.v, seen.out))
-    mask = None if call.mask is None else call.mask[sample, None]
-    exact = torch.nn.functional.scaled_dot_product_attention(q[:, :, queries], k, v, mask, scale=call.scale).float()
-    return float((out[:, :, queries] - exact).norm() / exact.norm().clamp(min=1e-30))
-
-
-def _first_head_mask(seen: Observation) -> dict[str, Any]:
-    plan, sabi = next(iter(seen.masks.values()))
-    kept = mask_from_sabi(sabi[:, :1].cpu(), plan.budget.columns)[0, 0].numpy()
+def _packed_mask(report: Report, layer: int) -> dict[str, Any]:
+    kept = report.mask.cpu().numpy()
     bits = base64.b64encode(np.packbits(kept).tobytes()).decode()
-    return {"layer": seen.call.layer, "shape": kept.shape, "frame": plan.budget.frame, "bits": bits}
+    return {"layer": layer, "shape": kept.shape, "frame": report.frame, "bits": bits}
 
 
 def unpack_mask(mask: dict[str, Any]) -> np.ndarray:

@@ -67,6 +67,7 @@ class Runner:
         run.metrics = {
             "backend": processor.stats.backend,
             "density": processor.stats.density,
+            "attention_error": processor.stats.error or 0.0,
             "sparse_calls": processor.stats.sparse_calls,
             "seconds": render.seconds - probe.own_seconds,
             "attention_seconds": probe.attention_seconds,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..files import write_text, written_whole
-from ..settings import Settings
+from ..settings import Settings, changed_settings
 
 FORMAT = 1
 LOCK = ".lock"
@@ -30,7 +30,7 @@ class Run:
 
 def run_id(prompt: str, seed: int, settings: Settings | None) -> str:
     """A digest, so that no prompt reaches a file name. Defaults are left out, so that new settings keep old ids."""
-    changed = settings and {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
+    changed = settings and changed_settings(settings)
     return hashlib.sha256(json.dumps([prompt, seed, changed], sort_keys=True).encode()).hexdigest()[:16]
 
 

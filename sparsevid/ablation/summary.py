@@ -11,7 +11,17 @@ from ..settings import Settings
 from .store import FORMAT, Run, Store, run_id
 from .sweep import Sweep
 
-MEASURES = ("psnr", "ssim", "flicker", "perceptual", "density", "attention_speedup", "speedup", "peak_memory_mb")
+MEASURES = (
+    "psnr",
+    "ssim",
+    "flicker",
+    "perceptual",
+    "density",
+    "attention_error",
+    "attention_speedup",
+    "speedup",
+    "peak_memory_mb",
+)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ def csv_rows(outcomes: list[Outcome]) -> list[dict[str, Any]]:
 
 def config_text(sweep: Sweep, best: Outcome) -> str:
     options = {name: value for name, value in vars(sweep.generation).items() if value is not None and name != "seed"}
-    settings = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(best.settings).items()}
+    given = {name: value for name, value in vars(best.settings).items() if value is not None}
+    settings = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
     body = yaml.safe_dump({**options, **settings}, sort_keys=False, allow_unicode=True)
     return f"# {best.point[0]:.2f}x end to end at {best.point[1]:.1f} dB against dense.\n{body}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import PRESETS, find_file, reading_yaml
 from ..options import GENERATION_NAMES, Generation, format_value, parse_value
-from ..settings import SETTING_NAMES, Settings, check_choice
+from ..settings import AIMS, SETTING_NAMES, Settings, changed_settings, check_choice, overlaid
 
 MAX_RUNS = 10_000
 
@@ -26,11 +26,10 @@ class Sweep:
         return list(itertools.product(self.prompts, self.seeds))
 
     def label(self, settings: Settings) -> str:
-        """The sparsity, and whatever else differs from the defaults."""
-        changed = (
-            name for name, value in vars(settings).items() if name == "sparsity" or value != getattr(Settings, name)
-        )
-        return " ".join(f"{name}={format_value(name, getattr(settings, name))}" for name in changed)
+        """The sparsity or tolerance, and whatever else differs from the defaults."""
+        aim = "sparsity" if settings.tolerance is None else "tolerance"
+        names = dict.fromkeys([aim, *changed_settings(settings)])
+        return " ".join(f"{name}={format_value(name, getattr(settings, name))}" for name in names)
 
 
 def read_sweep(file: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Sweep:
@@ -60,8 +59,11 @@ def _cross(shared: Mapping[str, Any], grid: object) -> Iterator[Settings]:
         raise ValueError(f"sweep must map settings to lists of values, or be a list of such maps, not {grid!r}")
     for name in grid:
         check_choice("a setting to sweep", name, SETTING_NAMES)
-    choices = {name: _choices(name, given) for name, given in {**shared, **grid}.items()}
-    return (Settings(**dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values()))
+    choices = {name: _choices(name, given) for name, given in overlaid(shared, grid).items()}
+    # Sparsities and tolerances are alternatives, so together they make one list.
+    aims = [{name: value} for name in AIMS for value in choices.pop(name, [])] or [{}]
+    combinations = itertools.product(aims, *choices.values())
+    return (Settings(**aim, **dict(zip(choices, values, strict=True))) for aim, *values in combinations)
 
 
 def _choices(name: str, given: object) -> list[Any]:

@@ -15,6 +15,7 @@ from .timing import Work, time_interleaved
 from .workload import Workload
 
 PUBLISHED_GRIDS = {118806: (33, 45, 80), 32760: (21, 30, 52)}  # HunyuanVideo at 720p, Wan at 480p
+ORDERS = ("content", "tiles")
 
 
 def grid_of(tokens: int) -> Grid:
@@ -24,24 +25,17 @@ def grid_of(tokens: int) -> Grid:
 
 
 def bench_attention(workload: Workload) -> list[dict[str, Any]]:
-    grid = grid_of(workload.tokens)
-    qkv, block_shape = workload.qkv(), workload.kernel().block_shape
+    """With default settings, but for the order."""
+    grid, backend = grid_of(workload.tokens), workload.kernel()
+    qkv = workload.qkv()
     dense = dense_kernels(*qkv)
     rivals: dict[Any, Work] = dict(dense)
     for sparsity in workload.sparsities:
-        rivals["kernel", sparsity] = kernel_work(
-            workload, qkv, workload.random_sabi(sparsity, block_shape, Frame()), block_shape
-        )
-        for order in ("content", "tiles"):
-            rivals[order, sparsity] = functools.partial(
-                sparse_attention,
-                *qkv,
-                grid=grid,
-                sparsity=sparsity,
-                frame=Frame(),
-                order=order,
-                backend=workload.backend,
-            )
+        sabi = workload.random_sabi(sparsity, backend.block_shape, Frame())
+        rivals["kernel", sparsity] = kernel_work(workload, qkv, sabi, backend.block_shape)
+        for order in ORDERS:
+            settings: dict[str, Any] = {"sparsity": sparsity, "order": order, "backend": workload.backend}
+            rivals[order, sparsity] = functools.partial(sparse_attention, *qkv, grid=grid, **settings)
     seconds = time_interleaved(rivals, workload.device, workload.rounds)
     baseline = min(seconds[name] for name in dense)
     return [
@@ -54,7 +48,7 @@ def bench_attention(workload: Workload) -> list[dict[str, Any]]:
             "speed-up": baseline / seconds[order, sparsity],
             "% of dense beyond the kernel": (seconds[order, sparsity] - seconds["kernel", sparsity]) / baseline * 100,
         }
-        for order in ("content", "tiles")
+        for order in ORDERS
         for sparsity in workload.sparsities
     ]
 

@@ -14,7 +14,7 @@ from ..tables import format_table, write_csv
 # suite: (tokens on a CPU, sparsities)
 _SUITES = {
     "kernel": (16384, (0.0, 0.5, 0.9)),
-    "attention": (32768, (0.5, 0.8, 0.9)),
+    "attention": (32760, (0.5, 0.8, 0.9)),
     "model": (8192, (0.5, 0.8)),
     "sweep": (16384, (0.5, 0.8, 0.9)),
     "tiles": (1024, (0.5, 0.9)),

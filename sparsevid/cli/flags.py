@@ -27,6 +27,7 @@ _HELP = {
     "dtype": "fp32, bf16 or fp16 (default: fp32 on a CPU, else bf16)",
     "offload": "none, model, group or sequential",
     "sparsity": "share of blocks not computed exactly (default: 0.5)",
+    "tolerance": "relative attention error to aim for, such as 0.05, instead of a sparsity",
     "frame": "auto, none, or L,R,T,B in blocks",
     "block_shape": "queries x keys, such as 128x512",
     "order": "auto, content, tiles or raster",

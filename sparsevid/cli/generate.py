@@ -8,7 +8,7 @@ from ..devices import find_device
 from ..files import check_writable, free_name
 from ..generation.prompts import read_prompts
 from ..options import GENERATION_NAMES, split_values
-from ..settings import SETTING_NAMES
+from ..settings import SETTING_NAMES, overlaid
 from .flags import add_flags, given_values, quieten_libraries
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..generation.demo import check_vocabulary, with_demo_defaults
 
     config = read_config(arguments.config) if arguments.config else {}
-    settings, generation = split_values({**config, **given_values(arguments)})
+    settings, generation = split_values(overlaid(config, given_values(arguments)))
     generation = with_demo_defaults(generation)
     prompts = read_prompts(arguments.prompts) if arguments.prompts else [arguments.prompt.strip()]
     if not all(prompts):

@@ -5,39 +5,40 @@ import functools
 import torch
 from torch import Tensor
 
+from ..ops.backend import Backend
+from ..ops.halving import halving_order, widest_axis
 from ..ops.problem import BlockShape
+from .budget import Budget
 from .features import content_features
-from .frame import Budget, Grid
-from .halving import halving_order, two_means_direction, widest_axis
+from .frame import Grid
 
 ORDERS = ("content", "tiles", "raster")
-KEY_LEAF = 32  # the tail and the block scores pool runs of this many keys
-QUERY_LEAF = 64  # finer cuts cost time and gain nothing
+TILE_LEAF = 32
 
 
 def order_tokens(
-    order: str, q: Tensor, k: Tensor, grid: Grid, block_shape: BlockShape, budget: Budget
+    backend: Backend, order: str, q: Tensor, k: Tensor, grid: Grid, block_shape: BlockShape, run: int, budget: Budget
 ) -> tuple[Tensor, Tensor]:
     """[heads, tokens] indices for the queries and for the keys, which are [heads, tokens, dim].
 
-    The frame's blocks keep the tokens that they have in raster order.
+    Keys are ordered down to runs of `run`. The frame's blocks keep the tokens that they have in raster order.
     """
     (heads, tokens, _), (left, right, top, bottom) = q.shape, budget.frame
 
-    def arrange(x: Tensor, against: Tensor | None, block: int, leaf: int, first_block: int, end_block: int) -> Tensor:
-        indices = torch.arange(tokens, device=x.device).repeat(heads, 1)
+    features = content_features(q, k) if order == "content" else (None, None)
+
+    def arrange(points: Tensor | None, block: int, leaf: int, first_block: int, end_block: int) -> Tensor:
+        indices = torch.arange(tokens, device=q.device).repeat(heads, 1)
         start, stop = first_block * block, min(end_block * block, tokens)
-        if order == "content" and start < stop:
-            features = content_features(x[:, start:stop], against)
-            indices[:, start:stop] = halving_order(features, block, leaf, two_means_direction) + start
+        if points is not None and start < stop:
+            indices[:, start:stop] = backend.content_order(points[:, start:stop], block, leaf) + start
         elif order == "tiles" and start < stop:
-            indices[:, start:stop] = _tile_order(grid, start, stop, block, x.device)
+            indices[:, start:stop] = _tile_order(grid, start, stop, block, q.device)
         return indices
 
-    # Measuring keys by their logits too scored worse: it mixes keys whose values differ.
     return (
-        arrange(q, k, block_shape[0], QUERY_LEAF, top, budget.rows - bottom),
-        arrange(k, None, block_shape[1], KEY_LEAF, left, budget.columns - right),
+        arrange(features[0], block_shape[0], block_shape[0], top, budget.rows - bottom),
+        arrange(features[1], block_shape[1], run, left, budget.columns - right),
     )
 
 
@@ -62,4 +63,4 @@ def _tile_order(grid: Grid, start: int, stop: int, block: int, device: torch.dev
     """Halving the tokens' coordinates gives near-cubic tiles on any grid."""
     axes = (torch.arange(size, dtype=torch.float32, device="cpu") for size in grid)
     coordinates = torch.cartesian_prod(*axes)[None, start:stop]
-    return (halving_order(coordinates, block, KEY_LEAF, widest_axis) + start).to(device)
+    return (halving_order(coordinates, block, TILE_LEAF, widest_axis) + start).to(device)

@@ -1,15 +1,21 @@
-"""Writes `sabi` from block scores: the frame, then the best blocks up to the budget."""
+"""Turns block scores into a mask: the frame, then the best blocks up to the budget."""
+
+from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 from ..ops.checks import are_counts
-from ..ops.sabi import MAX_COLUMNS, PADDING, sabi_from_entries
-from .frame import Budget, Frame, plan_budget
+from ..ops.sabi import MAX_COLUMNS, sabi_from_mask
+from .budget import Budget, check_frame_fits, kept_share, plan_budget
+from .frame import Frame
 
 
 def select_sabi(scores: Tensor, sparsity: float, frame: tuple[int, int, int, int] = (0, 0, 0, 0)) -> Tensor:
-    """`sabi` for scores of shape [batch, heads, rows, columns]. The (L, R, T, B) frame counts inside the budget."""
+    """`sabi` for scores of shape [batch, heads, rows, columns], with as many blocks in each row.
+
+    The (L, R, T, B) frame counts inside the budget.
+    """
     if scores.ndim != 4 or 0 in scores.shape[2:] or scores.shape[3] > MAX_COLUMNS:
         raise ValueError(
             f"scores must be [batch, heads, rows, columns] with 1 to {MAX_COLUMNS} columns, not {tuple(scores.shape)}"
@@ -17,7 +23,9 @@ def select_sabi(scores: Tensor, sparsity: float, frame: tuple[int, int, int, int
     check_sparsity(sparsity)
     if not are_counts(frame, 4):
         raise ValueError(f"frame must be four block counts (L, R, T, B), not {frame!r}")
-    return fill_budget(scores, plan_budget(scores.shape[2], scores.shape[3], sparsity, Frame(*frame)))
+    rows, columns = scores.shape[2:]
+    check_frame_fits(rows, columns, sparsity, Frame(*frame))
+    return sabi_from_mask(best_in_each_row(scores, plan_budget(rows, columns, kept_share(sparsity), Frame(*frame)))[0])
 
 
 def check_sparsity(sparsity: object) -> None:
@@ -25,14 +33,40 @@ def check_sparsity(sparsity: object) -> None:
         raise ValueError(f"sparsity must be a number from 0 up to, but not including, 1, not {sparsity!r}")
 
 
-def fill_budget(scores: Tensor, budget: Budget) -> Tensor:
-    """Ascending rows, padded to the full width."""
-    rows, columns, (left, right, top, bottom), free = budget
-    best = scores[:, :, top : rows - bottom, left : columns - right].topk(free, sorted=False).indices
-    entries = torch.arange(columns, dtype=torch.int32, device=scores.device).expand(scores.shape).contiguous()
-    open_rows = entries[:, :, top : rows - bottom]
-    # Floats, because Ascend sorts integers on its slow scalar cores.
-    open_rows[..., left : left + free] = (best + left).float().sort().values.int()
-    open_rows[..., left + free : left + free + right] = torch.arange(columns - right, columns, device=scores.device)
-    open_rows[..., left + free + right :] = PADDING
-    return sabi_from_entries(entries)
+def best_in_each_row(scores: Tensor, budget: Budget) -> tuple[Tensor, Budget]:
+    """A bool mask in the shape of `scores`, and the budget as it was rounded."""
+    budget = budget.equal_rows()
+    return _framed(_highest(open_part(scores, budget), int(budget.free)), budget), budget
+
+
+def best_overall(scores: Tensor, budget: Budget) -> tuple[Tensor, Budget]:
+    """The same for [heads, rows, columns], with all heads and rows competing for the budget."""
+    candidates, open_rows = priorities(scores, budget), len(scores) * budget.open_rows
+    count = round(budget.free * open_rows)
+    chosen = _highest(candidates.flatten(), count).view(candidates.shape)
+    return _framed(chosen, budget), budget._replace(free=Fraction(count, max(open_rows, 1)))
+
+
+def priorities(scores: Tensor, budget: Budget) -> Tensor:
+    """The scores outside the frame. If no column is framed, each row's best block comes before all others."""
+    candidates = open_part(scores, budget).nan_to_num()
+    if budget.open_columns == budget.columns:
+        candidates.scatter_(-1, candidates.argmax(-1, keepdim=True), torch.inf)
+    return candidates
+
+
+def open_part(blocks: Tensor, budget: Budget) -> Tensor:
+    """A view of [..., rows, columns] without the frame."""
+    left, right, top, bottom = budget.frame
+    return blocks[..., top : budget.rows - bottom, left : budget.columns - right]
+
+
+def _highest(scores: Tensor, count: int) -> Tensor:
+    # int8, because Ascend scatters bools on its slow scalar cores.
+    return torch.zeros_like(scores, dtype=torch.int8).scatter_(-1, scores.topk(count, sorted=False).indices, 1) != 0
+
+
+def _framed(chosen: Tensor, budget: Budget) -> Tensor:
+    kept = chosen.new_ones(*chosen.shape[:-2], budget.rows, budget.columns)
+    open_part(kept, budget).copy_(chosen)
+    return kept

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Backend
+from .backend import MAX_LOGITS, Backend
 from .merge import merge_attention
-from .problem import BlockShape, KeysValues, Problem, Tail
+from .problem import BlockShape, KeysValues, Problem
 from .sabi import mask_from_sabi
-
-MAX_TAIL_LOGITS = 2**26  # per chunk of rows: 256 MB
+from .tail import Tail, saturated
 
 
 def torch_npu() -> Any:
@@ -75,12 +74,14 @@ def _attend_tail(problem: Problem, tail: Tail, kept: Tensor) -> tuple[Tensor, Te
     bias, owners = extra.bias[:centroids], extra.block[:centroids].long()
     keys, values = tail.k.float().mT * problem.scale, tail.v.float()
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    rows = max(1, MAX_TAIL_LOGITS // (q.shape[0] * q.shape[1] * block_q * centroids))
+    rows = max(1, MAX_LOGITS // (q.shape[0] * q.shape[1] * block_q * centroids))
     for row in range(0, kept.shape[2], rows):
         queries = slice(row * block_q, (row + rows) * block_q)
         logits = q[:, :, queries].float() @ keys
         row_bias = torch.where(kept[:, :, row : row + rows].index_select(3, owners), -torch.inf, bias)
         logits += row_bias[:, :, :, None].expand(-1, -1, -1, block_q, -1).flatten(2, 3)[:, :, : logits.shape[2]]
+        boost, shift = tail.correction(q[:, :, queries], problem.scale)
         # A row that keeps every block gets NaN here, which its lse of -inf tells the merge to ignore.
-        out[:, :, queries], lse[:, :, queries] = logits.softmax(-1) @ values, logits.logsumexp(-1)
+        out[:, :, queries] = saturated(logits.softmax(-1) @ values + shift, q.dtype)
+        lse[:, :, queries] = logits.logsumexp(-1) + boost
     return out, lse

@@ -5,7 +5,12 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from .halving import halving_order, two_means_direction
+from .pooling import as_runs
 from .problem import BlockShape, Case, Problem
+from .tail import estimate_dtype
+
+MAX_LOGITS = 2**26  # at a time
 
 
 class Backend(ABC):
@@ -31,3 +36,17 @@ class Backend(ABC):
     def dense(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Plain attention, for the text queries."""
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+
+    def content_order(self, points: Tensor, block: int, leaf: int) -> Tensor:
+        """[heads, tokens] indices that put similar points, fp32 [heads, tokens, features], in one block and leaf."""
+        return halving_order(points, block, leaf, two_means_direction)
+
+    def squared_attention(self, q: Tensor, centroids: Tensor, block_q: int) -> Tensor:
+        """fp32 [heads, rows, centroids]: each query's softmax over the centroids, squared and summed over its row.
+
+        `q` is [heads, queries, dim]. `centroids` is fp32 [heads, centroids, dim], centred and scaled.
+        """
+        keys = centroids.to(estimate_dtype(q)).mT
+        rows = max(1, MAX_LOGITS // (len(q) * block_q * keys.shape[2]))
+        weights = ((part.to(keys.dtype) @ keys).softmax(-1) for part in q.split(rows * block_q, 1))
+        return torch.cat([as_runs(part.square_(), block_q, 1).sum(2, dtype=torch.float32) for part in weights], 1)

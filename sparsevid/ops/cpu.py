@@ -3,13 +3,17 @@
 import ctypes
 import functools
 import importlib.util
+from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
 from .backend import Backend
+from .halving import FEATURES, shuffle
 from .problem import Case, Problem
+from .sabi import block_count
+from .tail import saturated
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # fastest first
 MAX_DIM = 256
@@ -24,9 +28,25 @@ class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, _TensorView) for name in ("q", "k", "v", "extra_k", "extra_v", "out")),
         *((name, c_void_p) for name in ("lse", "sabi", "extra_bias", "extra_block")),
-        *((name, c_int64) for name in ("batch", "heads", "queries", "keys", "extras", "dim")),
+        *((name, c_void_p) for name in ("key_covariance", "key_value_covariance")),
+        *((name, c_int64) for name in ("batch", "heads", "queries", "keys", "centroids", "extras", "dim")),
         *((name, c_int64) for name in ("block_q", "block_kv", "sabi_width", "dtype")),
         ("scale", c_double),
+    )
+
+
+class _Scoring(ctypes.Structure):
+    _fields_ = (
+        ("q", _TensorView),
+        *((name, c_void_p) for name in ("centroids", "out")),
+        *((name, c_int64) for name in ("heads", "queries", "runs", "dim", "block_q", "dtype")),
+    )
+
+
+class _Halving(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("points", "order")),
+        *((name, c_int64) for name in ("head_stride", "heads", "tokens", "block", "leaf")),
     )
 
 
@@ -37,8 +57,10 @@ def _library() -> ctypes.CDLL:
         raise OSError("the C++ kernel was not built; install g++ or clang, then reinstall sparsevid")
     library = ctypes.CDLL(spec.origin)
     library.sparsevid_supports.argtypes = (c_char_p,)
-    library.sparsevid_attend.argtypes = (ctypes.POINTER(_Problem), c_char_p, c_int)
-    library.sparsevid_supports.restype = library.sparsevid_attend.restype = c_bool
+    library.sparsevid_supports.restype = c_bool
+    for name, arguments in (("attend", _Problem), ("score", _Scoring), ("halve", _Halving)):
+        function = getattr(library, f"sparsevid_{name}")
+        function.argtypes, function.restype = (ctypes.POINTER(arguments), c_char_p, c_int), c_bool
     return library
 
 
@@ -50,6 +72,7 @@ def instruction_sets() -> list[str]:
 class CpuBackend(Backend):
     name = "cpu"
     device_type = "cpu"
+    block_shape = (128, 32)  # the kernel takes any list of keys, so narrow blocks cost it nothing
     min_content_tokens = 0
 
     def __init__(self, instruction_set: str | None = None) -> None:
@@ -79,14 +102,45 @@ class CpuBackend(Backend):
         out = problem.q.new_empty(problem.q.shape, dtype=torch.float32)
         lse = out.new_empty(out.shape[:3])
         # Named, so that any copies outlive the call.
-        tensors = [x if x.stride(3) == 1 else x.contiguous() for x in (problem.q, problem.k, problem.v, *extra[:2])]
+        tensors = [_with_dense_rows(x) for x in (problem.q, problem.k, problem.v, extra.k, extra.v)]
+        tail = problem.tail
+        covariances = [x.contiguous() for x in (tail.key_covariance, tail.key_value_covariance)] if tail else []
         arguments = _Problem(
-            *(_TensorView(x.data_ptr(), *x.stride()[:3]) for x in (*tensors, out)),
+            *(_view(x) for x in (*tensors, out)),
             *(x.data_ptr() for x in (lse, sabi, extra.bias, extra.block)),
-            *(batch, heads, queries, problem.k.shape[2], len(extra.bias), dim),
+            *([x.data_ptr() for x in covariances] or (None, None)),
+            *(batch, heads, queries, problem.k.shape[2], problem.centroids, len(extra.bias), dim),
             *(*problem.block_shape, sabi.shape[3], _DTYPE_CODES[problem.q.dtype], problem.scale),
         )
+        self._call(_library().sparsevid_attend, arguments)
+        return saturated(out, problem.q.dtype), lse
+
+    def squared_attention(self, q: Tensor, centroids: Tensor, block_q: int) -> Tensor:
+        q, centroids = _with_dense_rows(q), centroids.contiguous()
+        (heads, queries, dim), runs = q.shape, centroids.shape[1]
+        out = centroids.new_empty(heads, block_count(queries, block_q), runs)
+        sizes = heads, queries, runs, dim, block_q, _DTYPE_CODES[q.dtype]
+        self._call(_library().sparsevid_score, _Scoring(_view(q[None]), centroids.data_ptr(), out.data_ptr(), *sizes))
+        return out
+
+    def content_order(self, points: Tensor, block: int, leaf: int) -> Tensor:
+        (heads, tokens, features), leaf = points.shape, min(leaf, block)
+        if points.stride()[1:] != (FEATURES, 1) or features != FEATURES:
+            points = torch.nn.functional.pad(points, (0, FEATURES - features)).contiguous()
+        order = shuffle(tokens, points.device).repeat(heads, 1)
+        arguments = _Halving(points.data_ptr(), order.data_ptr(), points.stride(0), heads, tokens, block, leaf)
+        self._call(_library().sparsevid_halve, arguments)
+        return order
+
+    def _call(self, function: Callable[..., bool], arguments: ctypes.Structure) -> None:
         instruction_set = self.instruction_set or instruction_sets()[0]
-        if not _library().sparsevid_attend(arguments, instruction_set.encode(), torch.get_num_threads()):
+        if not function(arguments, instruction_set.encode(), torch.get_num_threads()):
             raise MemoryError("the CPU kernel could not get its scratch memory or threads")
-        return out.to(problem.q.dtype), lse
+
+
+def _with_dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _view(x: Tensor) -> _TensorView:
+    return _TensorView(x.data_ptr(), *x.stride()[:3])

@@ -6,10 +6,12 @@ from torch import Tensor
 from .backend import Backend
 from .problem import Problem
 from .sabi import PADDING, entries_of, mask_from_sabi
+from .tail import saturated
 
 
 class ReferenceBackend(Backend):
     name = "reference"
+    block_shape = (128, 32)
     min_content_tokens = 0
 
     def attend(self, problem: Problem) -> tuple[Tensor, Tensor]:
@@ -30,6 +32,13 @@ class ReferenceBackend(Backend):
             hidden = torch.cat([tokens >= k.shape[2], kept[:, :, row, extra_hidden_by]], 2)
             bias = torch.nn.functional.pad(extra.bias, (tokens.shape[2], 0)).masked_fill(hidden, -torch.inf)
             scores = q[:, :, queries].float() @ keys.mT * problem.scale + bias[:, :, None]
-            lse[:, :, queries] = scores.logsumexp(-1)
-            out[:, :, queries] = scores.softmax(-1).masked_fill(hidden[:, :, None], 0) @ values
+            centroids = slice(tokens.shape[2], tokens.shape[2] + problem.centroids)
+            if problem.tail:
+                boost, shift = problem.tail.correction(q[:, :, queries].float(), problem.scale)
+                scores[..., centroids] += boost[..., None]
+            weights = scores.softmax(-1).masked_fill(hidden[:, :, None], 0)
+            attended = weights @ values
+            if problem.tail:
+                attended += weights[..., centroids].sum(-1, keepdim=True) * shift
+            out[:, :, queries], lse[:, :, queries] = saturated(attended, q.dtype), scores.logsumexp(-1)
         return out, lse

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from .backend import Backend
-from .problem import Case, KeysValues, Problem, Tail
+from .problem import Case, KeysValues, Problem
 from .reference import ReferenceBackend
 from .sabi import sabi_from_mask
+from .tail import Tail
 
 # Rounding leaves under 0.01 in bf16; a wrong mask or scale leaves over 0.2.
 TOLERANCE = 0.03
@@ -50,5 +51,8 @@ def _problem(case: Case, kept: Tensor, with_extras: bool, device: torch.device) 
 
     keys = 3 * block_kv + block_kv // 2 + 1
     q, k, v = tokens(block_q + min(block_q, 9)), tokens(min(keys, 4 * block_kv)), tokens(min(keys, 4 * block_kv))
-    extras = (KeysValues(tokens(5), tokens(5)), Tail(tokens(4), tokens(4), block_kv)) if with_extras else ()
+    mixing = torch.randn(1, 2, case.dim, case.dim, generator=generator, dtype=torch.float32, device="cpu")
+    mixing = mixing * case.dim**-0.5
+    tail = Tail(tokens(4), tokens(4), block_kv, (mixing @ mixing.mT).to(device), mixing.to(device))
+    extras = (KeysValues(tokens(5), tokens(5)), tail) if with_extras else ()
     return Problem(q, k, v, sabi_from_mask(kept).to(device), case.block_shape, 1.5 * case.dim**-0.5, *extras)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .backend import Backend
 from .problem import Case, Problem
 from .sabi import block_count, mask_from_sabi
+from .tail import estimate_dtype
 
 MAX_DIM, MIN_BLOCK = 128, 32
 MAX_TOKEN_STRIDE = 2**22  # offsets within a tile are 32-bit
@@ -90,6 +91,10 @@ def kernel_arguments(problem: Problem, tiles: Tiles) -> dict[str, Any]:
     k_tiles, v_tiles = (
         TensorDescriptor.from_tensor(x, [1, 1, tile_kv, wide_dim]) if tiles.descriptors else None for x in (k, v)
     )
+    # Without a tail the kernel reads neither, but it needs pointers of the same types.
+    boost, shift = extra.bias, q.new_empty(0, dtype=estimate_dtype(q))
+    if problem.tail:
+        boost, shift = problem.tail.correction(problem.q, problem.scale)
     strides = {
         f"{name}_{axis}": stride
         for name, x in zip("qkv", (q, k, v), strict=True)
@@ -98,6 +103,7 @@ def kernel_arguments(problem: Problem, tiles: Tiles) -> dict[str, Any]:
     return dict(
         Q=q, K=k, V=v, KTiles=k_tiles, VTiles=v_tiles,
         ExtraK=extra.k.contiguous(), ExtraV=extra.v.contiguous(), ExtraBias=extra.bias, ExtraBlock=extra.block,
+        Boost=boost.contiguous(), Shift=shift.contiguous(), centroids=problem.centroids,
         Sabi=problem.sabi.contiguous(), Kept=mask_from_sabi(problem.sabi, problem.columns).to(torch.int8).contiguous(),
         Out=q.new_empty(q.shape), Lse=q.new_empty(q.shape[:3], dtype=torch.float32), **strides,
         heads=heads, queries=queries, keys=k.shape[2], extras=len(extra.bias), sabi_width=problem.sabi.shape[3],

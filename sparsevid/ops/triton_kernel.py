@@ -1,10 +1,11 @@
-"""The Triton kernel: flash attention over a row's kept blocks, then its tail and text, in one online softmax."""
+"""The Triton kernel: flash attention over a row's kept blocks, then its text and tail, in one online softmax."""
 
 import triton
 import triton.language as tl
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 SABI_PADDING, SABI_STEP = tl.constexpr(0xFFFF), tl.constexpr(256)
+FP16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
@@ -35,10 +36,29 @@ def _absorb(out, total, peak, logits, scale, values):  # type: ignore[no-untyped
 
 
 @triton.jit
+def _absorb_extras(  # type: ignore[no-untyped-def]
+    out, total, peak, q, scale, ExtraK, ExtraV, ExtraBias, ExtraBlock, Kept, start, stop,
+    DIM: tl.constexpr, WIDE_DIM: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """The extra keys from `start` to `stop`, but for the centroids of blocks that this row keeps."""
+    for step in tl.range(0, tl.cdiv(stop - start, TILE), num_stages=2):
+        first = start + tl.cast(step, tl.int32) * TILE
+        indices = first + tl.arange(0, TILE)
+        owner = tl.load(ExtraBlock + indices, indices < stop, other=-1)
+        bias = tl.load(ExtraBias + indices, indices < stop, other=-float("inf")) * LOG2_E
+        bias = tl.where(tl.load(Kept + owner, owner >= 0, other=0) != 0, -float("inf"), bias)
+        k = _load_rows(ExtraK, DIM, first, stop, TILE, DIM, WIDE_DIM, True)
+        v = _load_rows(ExtraV, DIM, first, stop, TILE, DIM, WIDE_DIM, True)
+        logits = tl.dot(q, k.T, input_precision="ieee") * scale + bias[None, :]
+        out, total, peak = _absorb(out, total, peak, logits, 1.0, v)
+    return out, total, peak
+
+
+@triton.jit
 def block_sparse_kernel(  # type: ignore[no-untyped-def]
-    Q, K, V, KTiles, VTiles, ExtraK, ExtraV, ExtraBias, ExtraBlock, Sabi, Kept, Out, Lse,
+    Q, K, V, KTiles, VTiles, ExtraK, ExtraV, ExtraBias, ExtraBlock, Boost, Shift, Sabi, Kept, Out, Lse,
     q_batch, q_head, q_token, k_batch, k_head, k_token, v_batch, v_head, v_token,
-    heads, queries, keys, extras, sabi_width, scale,
+    heads, queries, keys, centroids, extras, sabi_width, scale,
     DIM: tl.constexpr, WIDE_DIM: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, TILE_EDGE: tl.constexpr, DESCRIPTORS: tl.constexpr,
 ):  # fmt: skip
@@ -89,25 +109,35 @@ def block_sparse_kernel(  # type: ignore[no-untyped-def]
         logits = tl.where(inside[None, :], tl.dot(q, edge_k.T, input_precision="ieee"), -float("inf"))
         out, total, peak = _absorb(out, total, peak, logits, scale, edge_v)
 
-    # Centroids of the blocks that this row skips, and the text.
+    # The text.
     ExtraK += sequence * extras * DIM
     ExtraV += sequence * extras * DIM
-    for extra in tl.range(0, tl.cdiv(extras, TILE_EDGE), num_stages=2):
-        extra_first = tl.cast(extra, tl.int32) * TILE_EDGE
-        indices = extra_first + tl.arange(0, TILE_EDGE)
-        owner = tl.load(ExtraBlock + indices, indices < extras, other=-1)
-        bias = tl.load(ExtraBias + indices, indices < extras, other=-float("inf")) * LOG2_E
-        bias = tl.where(tl.load(Kept + owner, owner >= 0, other=0) != 0, -float("inf"), bias)
-        extra_k = _load_rows(ExtraK, DIM, extra_first, extras, TILE_EDGE, DIM, WIDE_DIM, True)
-        extra_v = _load_rows(ExtraV, DIM, extra_first, extras, TILE_EDGE, DIM, WIDE_DIM, True)
-        logits = tl.dot(q, extra_k.T, input_precision="ieee") * scale + bias[None, :]
-        out, total, peak = _absorb(out, total, peak, logits, 1.0, extra_v)
+    out, total, peak = _absorb_extras(
+        out, total, peak, q, scale, ExtraK, ExtraV, ExtraBias, ExtraBlock, Kept, centroids, extras,
+        DIM, WIDE_DIM, TILE_EDGE,
+    )  # fmt: skip
+
+    # The tail. Lowering the peak for as long as it lasts is the same as raising its logits by the boost.
+    corrected, own_queries = tl.where(centroids > 0, queries, 0), first_query + tl.arange(0, TILE_Q)
+    boost = tl.load(Boost + sequence * queries + own_queries, own_queries < corrected, other=0.0) * LOG2_E
+    exact_total, exact_peak = total, peak - boost
+    out, total, peak = _absorb_extras(
+        out, total, exact_peak, q, scale, ExtraK, ExtraV, ExtraBias, ExtraBlock, Kept, 0, centroids,
+        DIM, WIDE_DIM, TILE_EDGE,
+    )  # fmt: skip
+    tail_total = total - exact_total * tl.exp2(exact_peak - peak)
+    shift = _load_rows(Shift + sequence * queries * DIM, DIM, first_query, corrected, TILE_Q, DIM, WIDE_DIM, True)
+    out += tail_total[:, None] * shift.to(tl.float32)
+    peak += boost
 
     rows, features = tl.arange(0, TILE_Q), tl.arange(0, WIDE_DIM)
     origin, real = sequence * queries + first_query, first_query + rows < queries
     divisor = tl.where(total == 0, 1.0, total)
     tl.store(Lse + origin + rows, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) * LN_2), real)
-    out = (out / divisor[:, None]).to(Out.dtype.element_ty)
+    out /= divisor[:, None]
+    if Out.dtype.element_ty == tl.float16:
+        out = tl.clamp(out, -FP16_MAX, FP16_MAX, propagate_nan=tl.PropagateNan.ALL)
+    out = out.to(Out.dtype.element_ty)
     tl.store(
         Out + origin * DIM + (rows[:, None] * DIM + features[None, :]), out, real[:, None] & (features[None, :] < DIM)
     )

@@ -1,6 +1,5 @@
 """Everything that sparsevid adds to one transformer, and its removal."""
 
-import dataclasses
 import functools
 import inspect
 import re
@@ -38,7 +37,7 @@ def detach(transformer: nn.Module) -> None:
     attachment = attachment_of(transformer)
     if attachment and attachment.replicates_text():
         # The shards only fit together through our layers, so those stay, and run dense.
-        attachment.router = Router(dataclasses.replace(attachment.router.settings, sparsity=0))
+        attachment.router = Router(attachment.router.settings.updated({"sparsity": 0}))
     elif attachment:
         attachment.remove()
 

@@ -12,16 +12,19 @@ from typing import Any, NoReturn
 
 from ..config import read_settings
 from ..ops.registry import BACKENDS, BackendError
-from ..settings import Settings
+from ..settings import Settings, overlaid
 from .attachment import attach
 from .route import Router
 from .stats import Stats
 
 
 class BlitzProcessor(dict[str, Any]):
-    """Sparse attention for `transformer.set_attn_processor`. Keywords are the fields of `Settings`."""
+    """Sparse attention for `transformer.set_attn_processor`. Keywords are the fields of `Settings`.
 
-    def __init__(self, sparsity: float = Settings.sparsity, **settings: Any) -> None:
+    Give a `sparsity`, which is 0.5 by default, or a `tolerance`: the relative error that each call aims for.
+    """
+
+    def __init__(self, sparsity: float | None = None, **settings: Any) -> None:
         super().__init__()
         self.router = Router(Settings().updated({"sparsity": sparsity, **settings}))
         if (backend := BACKENDS.get(self.settings.backend)) and (reason := backend.why_missing()):
@@ -30,7 +33,7 @@ class BlitzProcessor(dict[str, Any]):
     @classmethod
     def from_config(cls, config: str | os.PathLike[str], **overrides: Any) -> "BlitzProcessor":
         """From the attention settings of a YAML file, or of a preset by its name."""
-        return cls(**{**vars(read_settings(config)), **overrides})
+        return cls(**overlaid(vars(read_settings(config)), overrides))
 
     @property
     def settings(self) -> Settings:

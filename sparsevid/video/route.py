@@ -1,12 +1,14 @@
 """Decides, for one attention call, which samples run sparse, and runs them."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..attention import attend_sample
+from ..attention import Report, attend_sample
 from ..devices import synchronized_clock
 from ..plan import Plan, backend_for, make_plan
 from ..settings import Settings
@@ -32,7 +34,7 @@ class Observation(NamedTuple):
     call: Call
     out: Tensor
     seconds: float
-    masks: dict[int, tuple[Plan, Tensor]]  # the plan and `sabi` of each sample that ran sparse
+    reports: list[Report]  # of the samples that ran sparse
 
 
 @dataclass
@@ -47,28 +49,34 @@ class Router:
         if self.observer is None:
             return self._attend(call, dense_above, dense)[0]
         start = synchronized_clock(call.q.device)
-        out, masks = self._attend(call, dense_above, dense)
-        self.observer(Observation(call, out, synchronized_clock(call.q.device) - start, masks))
+        out, reports = self._attend(call, dense_above, dense)
+        self.observer(Observation(call, out, synchronized_clock(call.q.device) - start, reports))
         return out
 
-    def _attend(self, call: Call, dense_above: float, dense: Dense) -> tuple[Tensor, dict[int, tuple[Plan, Tensor]]]:
+    def _attend(self, call: Call, dense_above: float, dense: Dense) -> tuple[Tensor, list[Report]]:
         q, k, v, mask = call[:4]
         routes = [self._route(call, sample, dense_above) for sample in call.samples] or ["unknown token layout"]
-        for reason in {route for route in routes if isinstance(route, str)}:
-            self.stats.count_dense(reason)
-        plans = [route for route in routes if isinstance(route, Plan)]
-        if not plans:
-            return dense(q, k, v, mask), {}
-        # Tokens before heads, as the caller will lay them out. Padded queries stay zero.
-        out, masks = q.new_zeros(q.transpose(1, 2).shape).transpose(1, 2), {}
-        for i, (sample, route) in enumerate(zip(call.samples, routes, strict=True)):
-            if isinstance(route, str):
-                out[i] = dense(q[i, None], k[i, None], v[i, None], None if mask is None else mask[i, None])[0]
-                continue
+        reasons, reports = {route for route in routes if isinstance(route, str)}, {}
+        plans = {i: route for i, route in enumerate(routes) if isinstance(route, Plan)}
+        if plans:
+            # Tokens before heads, as the caller will lay them out. Padded queries stay zero.
+            out = q.new_zeros(q.transpose(1, 2).shape).transpose(1, 2)
+        for i, plan in plans.items():
+            sample = call.samples[i]
             real = (i, slice(None), slice(None if mask is None else sample.video_stop + sample.text_length))
-            masks[i] = route, attend_sample(route, q[real], k[real], v[real], sample.video_start, call.scale, out[real])
-        self.stats.count_sparse(plans[0].backend.name, sum(plan.budget.density for plan in plans) / len(plans))
-        return out, masks
+            if report := attend_sample(plan, q[real], k[real], v[real], sample.video_start, call.scale, out[real]):
+                reports[i], backend = report, plan.backend
+            else:
+                reasons.add("tolerance needs every block")
+        for reason in reasons:
+            self.stats.count_dense(reason)
+        if not reports:
+            return dense(q, k, v, mask), []
+        for i in set(range(len(q))) - reports.keys():
+            out[i] = dense(q[i, None], k[i, None], v[i, None], None if mask is None else mask[i, None])[0]
+        error = torch.stack([report.error for report in reports.values()]).mean()
+        self.stats.count_sparse(backend.name, statistics.fmean(report.density for report in reports.values()), error)
+        return out, list(reports.values())
 
     def _route(self, call: Call, sample: SampleLayout, dense_above: float) -> Plan | str:
         """A plan, or the reason to run dense."""

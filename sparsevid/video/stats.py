@@ -4,6 +4,9 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor
+
 _LOCK = threading.Lock()
 
 
@@ -15,13 +18,22 @@ class Stats:
     sparse_calls: int = 0
     dense_reasons: Counter[str] = field(default_factory=Counter)
     density: float = 1.0  # the mean share of video-by-video blocks that the sparse calls computed exactly
+    # Summed where they were measured, so that no call waits for its device.
+    _error_sums: dict[torch.device, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def dense_calls(self) -> int:
         return self.dense_reasons.total()
 
-    def count_sparse(self, backend: str, density: float) -> None:
+    @property
+    def error(self) -> float | None:
+        """The relative error of the sparse calls' output, as a mean over the calls. Reading it waits for the device."""
         with _LOCK:
+            return sum(map(float, self._error_sums.values())) / self.sparse_calls if self.sparse_calls else None
+
+    def count_sparse(self, backend: str, density: float, error: Tensor) -> None:
+        with _LOCK:
+            self._error_sums[error.device] = error + self._error_sums.get(error.device, 0)
             self.backend, self.sparse_calls = backend, self.sparse_calls + 1
             self.density += (density - self.density) / self.sparse_calls
 
@@ -38,4 +50,5 @@ class Stats:
         dense = f"{self.dense_calls} dense" + (f" ({reasons})" if reasons else "")
         if not self.sparse_calls:
             return f"no sparse calls, {dense}"
-        return f"back end {self.backend}, density {self.density:.2f} in {self.sparse_calls} sparse calls, {dense}"
+        sparse = f"density {self.density:.2f} and error {self.error:.2g} in {self.sparse_calls} sparse calls"
+        return f"back end {self.backend}, {sparse}, {dense}"

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import yaml
 
-from sparsevid import BlitzProcessor
+from sparsevid import BlitzProcessor, Settings
+from sparsevid.ablation.store import run_id
 from sparsevid.ablation.sweep import read_sweep
 from sparsevid.config import PRESETS
 from sparsevid.generation import quality
@@ -102,6 +103,31 @@ def test_a_folder_with_other_files_is_refused(sparsevid_command):
     Path("results").mkdir()
     Path("results/results.csv").write_text("precious")
     assert "holds other files" in sparsevid_command(*write_sweep()).err
+
+
+def test_sparsities_and_tolerances_make_one_list(sparsevid_command):
+    write_sweep(tolerance=[0.1], sweep=[{}, {"tolerance": 0.2, "tail": [0, 16]}])
+    sweep = read_sweep("sweep.yaml", {})
+    aims = [(settings.sparsity, settings.tolerance, settings.tail) for settings in sweep.settings]
+    assert aims == [(0.3, None, "auto"), (0.8, None, "auto"), (None, 0.1, "auto"), (None, 0.2, 0), (None, 0.2, 16)]
+
+
+def test_a_tolerance_is_swept_and_saved(sparsevid_command):
+    result = sparsevid_command(*write_sweep(sweep={"tolerance": 0.2}, frames=29), "--min-psnr", 1)
+    (row,) = rows()
+    assert (row["sparsity"], row["tolerance"]) == ("", "0.2")
+    assert 0.05 < float(row["attention_error"]) < 0.4
+    assert "or more: tolerance=0.2" in result.out
+    assert BlitzProcessor.from_config("results/best.yaml").settings.tolerance == 0.2
+
+
+def test_runs_keep_the_ids_of_format_1():
+    chosen = (None, Settings(), Settings(0.8, block_shape=(32, 32), tail=0))
+    assert [run_id("a red circle", 0, settings) for settings in chosen] == [
+        "58e7b10f3c218a99",
+        "bbed2491f4b620bb",
+        "1cf4e19dc48bb77b",
+    ]
 
 
 def test_shipped_sweeps():

@@ -19,11 +19,20 @@ def read(path):
 
 def test_the_demo_draws_what_it_is_asked_on_the_native_kernel(sparsevid_command):
     result = sparsevid_command("generate", "A red circle, moving LEFT.", "--steps", 8)
-    assert re.search(r"out\.mp4: 61 frames of 128x128 in [\d.]+ s; back end cpu, density 0\.5\d", result.out)
+    assert re.search(
+        r"out\.mp4: 61 frames of 128x128 in [\d.]+ s; back end cpu, density 0\.50 and error 0\.0\d+ in", result.out
+    )
     frames = read("out.mp4").astype(int)
     red = (frames[..., 0] > 180) & (frames[..., 1:].max(-1) < 90)
     assert ((red.mean((1, 2)) > 0.05) & (red.mean((1, 2)) < 0.16)).all()
     assert red[0].nonzero()[1].mean() - red[-1].nonzero()[1].mean() > 50
+
+
+def test_a_tolerance_flag_replaces_a_config_s_sparsity(sparsevid_command):
+    Path("my.yaml").write_text("sparsity: 0.1\nsteps: 4\n")
+    result = sparsevid_command("generate", "a red circle", "--config", "my.yaml", "--tolerance", 0.05)
+    assert 0.03 < float(re.search(r"and error ([\d.]+)", result.out)[1]) < 0.07
+    assert "not both" in sparsevid_command("generate", "a red circle", "--sparsity", 0.5, "--tolerance", 0.05).err
 
 
 def test_compare_config_and_prompts_file(sparsevid_command):
@@ -104,7 +113,8 @@ def test_a_wan_folder_with_an_image_and_a_lora(sparsevid_command):
 
 
 def test_ulysses_writes_once_what_one_process_writes(sparsevid_command, tmp_path):
-    arguments = ["generate", "a red circle", *map(str, QUICK), "--order", "tiles"]
+    # The pooled ranking gives every head the same budget, so that the ranks' masks are those of one process.
+    arguments = ["generate", "a red circle", *map(str, QUICK), "--order", "tiles", "--ranking", "pooled"]
     sparsevid_command(*arguments, "-o", "one.mp4")
     result = torchrun("-m", "sparsevid", *arguments, "--ulysses", "2", "--device", "cpu", "-o", tmp_path / "two.mp4")
     assert result.stdout.count("Wrote") == 1, result.stderr

@@ -3,22 +3,38 @@ import math
 import pytest
 import torch
 
-from sparsevid.masks.frame import Frame, plan_budget
+from sparsevid.masks.budget import plan_budget
+from sparsevid.masks.frame import Frame
 from sparsevid.masks.order import order_tokens
+from sparsevid.ops.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
+from sparsevid.ops.registry import REFERENCE
 from tests.support.exact import randn
 
 NO_FRAME = Frame()
 
 
-def orders(name, q, k, grid, frame=NO_FRAME):
-    blocks = -(-math.prod(grid) // 128)
-    return order_tokens(name, q, k, grid, (128, 128), plan_budget(blocks, blocks, 0, frame))
+@pytest.fixture(params=[*INSTRUCTION_SETS, "reference"])
+def backend(request):
+    if request.param == "reference":
+        return REFERENCE
+    if request.param not in instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
+    return CpuBackend(request.param)
+
+
+@pytest.fixture
+def orders(backend):
+    def both(name, q, k, grid, frame=NO_FRAME):
+        blocks = -(-math.prod(grid) // 128)
+        return order_tokens(backend, name, q, k, grid, (128, 128), 32, plan_budget(blocks, blocks, 1, frame))
+
+    return both
 
 
 @pytest.mark.parametrize("name", ["content", "tiles"])
 @pytest.mark.parametrize("grid", [(1, 1, 1), (3, 5, 9), (1, 1, 127), (1, 3, 43), (7, 11, 13)])
 @pytest.mark.parametrize("fill", [None, 0.0, torch.nan, 6e4])
-def test_is_a_permutation(name, grid, fill):
+def test_is_a_permutation(orders, name, grid, fill):
     q = randn(2, math.prod(grid), 24, dtype=torch.float16)
     q = q if fill is None else q.sign() * fill
     for order in orders(name, q, q, grid):
@@ -26,7 +42,7 @@ def test_is_a_permutation(name, grid, fill):
 
 
 @pytest.mark.parametrize("name", ["content", "tiles"])
-def test_the_frame_keeps_its_tokens(name):
+def test_the_frame_keeps_its_tokens(orders, name):
     queries, keys = orders(name, *randn(2, 1, 1000, 16), (10, 10, 10), Frame(2, 1, 1, 2))
     raster = torch.arange(1000)
     assert (queries[0] == raster)[(raster < 128) | (raster >= 768)].all()
@@ -34,21 +50,28 @@ def test_the_frame_keeps_its_tokens(name):
     assert (keys[0] != raster).sum() > 500
 
 
-def test_tiles_are_compact():
+def test_tiles_are_compact(orders):
     order = orders("tiles", *randn(2, 1, 4096, 4), (16, 16, 16))[0][0]
     coordinates = torch.stack(torch.unravel_index(order, (16, 16, 16)), 1).view(32, 128, 3)
     assert (coordinates.amax(1) - coordinates.amin(1) + 1).prod(1).tolist() == [128] * 32
 
 
-def test_content_order_gathers_clusters():
+def test_content_order_gathers_clusters(orders):
     labels = torch.randperm(1024, generator=torch.Generator().manual_seed(0)) // 128
     x = (randn(8, 64)[labels] + 0.01 * randn(1024, 64, seed=1))[None]
     for order in orders("content", x, x, (1, 32, 32)):
         assert all(len(block.unique()) == 1 for block in labels[order[0]].split(128))
 
 
-def test_rounding_noise_seldom_moves_a_token():
+def test_rounding_noise_seldom_moves_a_token(orders):
     q, k = randn(2, 8, 2048, 64)
     noisy = [x * (1 + 1e-7 * randn(*x.shape, seed=1)) for x in (q, k)]
     before, after = (torch.cat(orders("content", *pair, (8, 16, 16))).argsort(1) // 32 for pair in ((q, k), noisy))
     assert (before != after).float().mean() < 0.001
+
+
+@pytest.mark.parametrize(("tokens", "features"), [(2048, 32), (4096, 5)])
+def test_the_native_order_is_the_reference_s(backend, tokens, features):
+    points = randn(3, tokens + 9, features)[:, 9:] * torch.linspace(0.2, 2, features)
+    ours, expected = (b.content_order(points, 128, 32).argsort(1) // 32 for b in (backend, REFERENCE))
+    assert (ours != expected).float().mean() < 0.01

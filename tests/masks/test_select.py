@@ -3,8 +3,13 @@ import random
 import pytest
 import torch
 
+from sparsevid import Settings
 from sparsevid.masks import auto_frame, select_sabi
-from sparsevid.masks.frame import plan_budget
+from sparsevid.masks.budget import kept_share, plan_budget
+from sparsevid.masks.frame import Frame
+from sparsevid.masks.select import best_overall
+from sparsevid.ops.registry import BACKENDS
+from sparsevid.plan import make_plan
 from tests.support.exact import randn, to_blocks
 
 
@@ -64,13 +69,53 @@ def test_auto_frame(grid, block_shape, conditioning, frame):
     assert auto_frame(grid, block_shape, conditioning) == frame
 
 
-def test_auto_frame_never_raises_nor_starves_the_selection():
+def plan(grid, conditioning=(0, 0), backend="cpu", **settings):
+    return make_plan(Settings(**settings), BACKENDS[backend], grid, conditioning)
+
+
+def test_the_sink_takes_a_quarter_of_the_budget_at_most():
+    # A frame is 32 of the 256 columns, and a quarter of the budget is 32, 12.8 and 6.4 columns.
+    assert [plan((8, 32, 32), sparsity=sparsity).budget.frame.left for sparsity in (0.5, 0.8, 0.9)] == [32, 12, 6]
+
+
+def test_only_conditioning_frames_ever_lift_the_density():
     rng = random.Random(0)
     for _ in range(500):
-        grid, sparsity = [rng.randint(1, 40) for _ in range(3)], rng.uniform(0, 0.99)
-        frame = auto_frame(grid, (128, 512), (rng.randint(0, 2), rng.randint(0, 1)))
-        rows, columns = (-(-grid[0] * grid[1] * grid[2] // block) for block in (128, 512))
-        budget = plan_budget(rows, columns, sparsity, frame, elastic=True)
-        assert budget.frame == frame
-        chosen = round(budget.density * rows * columns) - frame.blocks(rows, columns)
-        assert budget.density == 1 or chosen >= 0.75 * int(rows * columns * (1 - sparsity))
+        grid, sparsity = [rng.randint(2, 40) for _ in range(3)], rng.uniform(0, 0.99)
+        budget = plan(grid, sparsity=sparsity).budget
+        assert budget.density == pytest.approx(max(1 - sparsity, 1 / budget.columns))
+
+        given = rng.randint(1, 2), rng.randint(0, 1)
+        budget, needed = plan(grid, given, sparsity=sparsity).budget, auto_frame(grid, (128, 32), given, share=0)
+        assert all(kept >= side for kept, side in zip(budget.frame, needed, strict=True))
+        forced = needed.blocks(budget.rows, budget.columns) / (budget.rows * budget.columns)
+        assert budget.density == pytest.approx(min(1, max(1 - sparsity, forced + (1 - sparsity) / 2)))
+
+
+def test_an_explicit_frame_holds_the_same_keys_on_a_cpu_as_on_a_gpu():
+    on_cpu, on_gpu = (plan((5, 11, 20), backend=name, frame=(1, 1, 1, 0)) for name in ("cpu", "triton"))
+    # Of 1100 keys, the first 128 and the last 76.
+    assert (on_cpu.block_shape, on_cpu.budget.frame) == ((128, 32), (4, 3, 1, 0))
+    assert (on_gpu.block_shape, on_gpu.budget.frame) == ((128, 128), (1, 1, 1, 0))
+    assert plan((5, 11, 20), frame=(1, 1, 1, 0), block_shape=(128, 32)).budget.frame == (1, 1, 1, 0)
+
+
+def test_narrow_blocks_widen_for_a_long_tail_and_a_long_video():
+    assert plan((8, 32, 32), tail=64).block_shape == (128, 64)
+    assert plan((120, 256, 256)).block_shape == (128, 128)
+
+
+def test_heads_and_rows_share_the_budget():
+    scores = randn(3, 12, 16) + 9 * (torch.arange(3) == 1)[:, None, None]
+    kept, spent = best_overall(scores, plan_budget(12, 16, kept_share(0.25), Frame(2, 1, 1, 0)))
+    assert kept.sum() == 432 == spent.density * kept.numel()
+    assert all(part.all() for part in (kept[1], kept[..., :2], kept[..., -1], kept[:, 0]))
+    free, free_scores = kept[:, 1:, 2:-1], scores[:, 1:, 2:-1]
+    assert free_scores[free].min() > free_scores[~free].max()
+
+
+def test_a_shared_budget_leaves_no_row_empty():
+    scores = randn(2, 8, 16) + 9 * (torch.arange(8) == 3)[:, None]
+    kept, _ = best_overall(scores, plan_budget(8, 16, kept_share(0.875), Frame()))
+    assert kept.any(-1).all()
+    assert kept.sum() == 32

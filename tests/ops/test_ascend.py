@@ -38,8 +38,12 @@ class AscendCases(KernelCases):
         self.require(kernel, torch.float16, 128)
         super().test_extreme_values_stay_finite(kernel)
 
+    def test_the_shift_does_not_overflow_fp16(self, kernel):
+        self.require(kernel, torch.float16, 128)
+        super().test_the_shift_does_not_overflow_fp16(kernel)
+
     def test_tail_in_several_chunks(self, kernel, monkeypatch):
-        monkeypatch.setattr("sparsevid.ops.ascend.MAX_TAIL_LOGITS", 1)
+        monkeypatch.setattr("sparsevid.ops.ascend.MAX_LOGITS", 1)
         self.test_text_and_tail_share_the_softmax(kernel, 128)
 
     def test_a_batch_through_the_processor(self, kernel):
@@ -102,7 +106,8 @@ def test_the_stand_ins_have_the_wheels_schemas(wheel_schemas):
 
 
 @pytest.mark.parametrize("order", ["tiles", "content"])
-def test_only_operations_that_torch_npu_has_and_none_that_waits(wheel_schemas, ascend, monkeypatch, order):
+@pytest.mark.parametrize("aim", [{"sparsity": 0.5}, {"tolerance": 0.9}])
+def test_only_operations_that_torch_npu_has_and_none_that_waits(wheel_schemas, ascend, monkeypatch, order, aim):
     used = set()
 
     class Record(TorchDispatchMode):
@@ -113,7 +118,7 @@ def test_only_operations_that_torch_npu_has_and_none_that_waits(wheel_schemas, a
     q, k, v = randn(3, 1, 1, 1207, 128, dtype=torch.bfloat16)
 
     def work():
-        sparsevid.sparse_attention(q, k, v, grid=(3, 20, 20), sparsity=0.5, order=order, backend="blitz")
+        sparsevid.sparse_attention(q, k, v, grid=(3, 20, 20), order=order, backend="blitz", **aim)
 
     work()  # the self-check and the cached tables
     ascend.blitz_sparse_attention = lambda q, *a, **k: (q, q[..., 0].float())

@@ -10,10 +10,10 @@ import torch
 
 from sparsevid import sparse_attention
 from sparsevid.ops import block_sparse_attention
-from sparsevid.ops.problem import Problem, Tail
+from sparsevid.ops.problem import Problem
 from sparsevid.ops.triton import TritonBackend, default_tiles, kernel_arguments
 from tests.support.exact import assert_matches, exact_attention, randn, relative_error, to_sabi
-from tests.support.kernel_cases import KernelCases
+from tests.support.kernel_cases import KernelCases, tail_of
 
 triton = pytest.importorskip("triton")
 
@@ -42,7 +42,7 @@ class TritonCases(KernelCases):
 
     def test_whole_method_equals_the_reference_back_end(self):
         q, k, v = (x.to(self.device) for x in self.qkv(5 * 9 * 13 + 7, 5 * 9 * 13 + 7, 64))
-        settings = {"grid": (5, 9, 13), "sparsity": 0.6, "order": "content", "tail": 32}
+        settings = {"grid": (5, 9, 13), "sparsity": 0.6, "order": "content", "tail": 32, "block_shape": (128, 128)}
         outs = [sparse_attention(q, k, v, backend=name, **settings) for name in ("triton", "reference")]
         assert relative_error(*outs) < (1e-5 if self.dtype == torch.float32 else 1e-2)
 
@@ -110,9 +110,10 @@ def compile_for(capability, dim, dtype):
 
     from sparsevid.ops.triton_kernel import block_sparse_kernel as kernel
 
-    q = torch.empty(1, 2, 1000, dim, dtype=dtype)
-    problem = Problem(q, q, q, torch.zeros(1, 2, 8, 8, dtype=torch.uint16), (128, 128), 0.1, tail=Tail.pool(q, q, 64))
+    q = torch.zeros(1, 2, 1000, dim, dtype=dtype)
+    problem = Problem(q, q, q, torch.zeros(1, 2, 8, 8, dtype=torch.uint16), (128, 128), 0.1, tail=tail_of(q, q, 64))
     arguments = kernel_arguments(problem, default_tiles(capability))
+    arguments["Shift"] = arguments["Shift"].bfloat16()  # as on a GPU
     options = {name: arguments.pop(name) for name in ("num_warps", "num_stages", "enable_fp_fusion")}
     constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or arguments[p.name] is None}
     signature = {name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in kernel.arg_names}

@@ -7,6 +7,13 @@ def randn(*shape, seed=0, dtype=torch.float32):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
+def clustered(tokens, dim=32, heads=2, centres=40, seed=0):
+    """q, k and v near some centres, in no spatial order."""
+    labels = torch.randint(centres, (tokens,), generator=torch.Generator().manual_seed(seed))
+    noise = randn(3, 1, heads, tokens, dim, seed=seed + 1)
+    return 1.3 * randn(3, 1, heads, centres, dim, seed=seed)[:, :, :, labels] + 0.3 * noise
+
+
 def random_blocks(*shape, density=0.5, seed=0):
     return torch.rand(*shape, generator=torch.Generator().manual_seed(seed)) < density
 
@@ -33,15 +40,29 @@ def exact_attention(q, k, v, mask=None, scale=None, bias=0):
     return scores.softmax(-1).nan_to_num() @ v.double(), scores.logsumexp(-1)
 
 
+def run_means(x, group):
+    """Each token replaced by the mean of its run."""
+    return torch.cat([run.mean(2, keepdim=True).expand_as(run) for run in x.double().split(group, 2)], 2)
+
+
+def covariances(k, v, group):
+    """Of keys with keys and with values, around the means of their runs."""
+    keys, values = (x - run_means(x, group) for x in (k, v))
+    return keys.mT @ keys / k.shape[2], keys.mT @ values / k.shape[2]
+
+
 def exact_with_tail(q, k, v, kept, block_shape, group, text_k, text_v):
-    """Each key of a skipped block is replaced by its group's mean, which is what the tail stands for."""
-    mask = token_mask(kept, block_shape, q.shape[2], k.shape[2])
-    mean_k, mean_v = (
-        torch.cat([run.mean(2, keepdim=True).expand_as(run) for run in x.double().split(group, 2)], 2) for x in (k, v)
-    )
-    text_mask = mask.new_ones(*mask.shape[:3], text_k.shape[2])
-    keys, values = torch.cat([k, mean_k, text_k], 2), torch.cat([v, mean_v, text_v], 2)
-    return exact_attention(q, keys, values, torch.cat([mask, ~mask, text_mask], 3))
+    """Each key of a skipped block is replaced by its run's mean, with the query's gain and shift."""
+    mask, scaled = token_mask(kept, block_shape, q.shape[2], k.shape[2]), q.double() * q.shape[3] ** -0.5
+    of_keys, of_values = covariances(k, v, group)
+    gain = 1 + torch.einsum("bhqi,bhij,bhqj->bhq", scaled, of_keys, scaled)[..., None] / 2
+    exact, text = (scaled @ k.double().mT).exp() * mask, (scaled @ text_k.double().mT).exp()
+    tail = (scaled @ run_means(k, group).mT).exp() * gain * ~mask
+    shift = tail.sum(-1, keepdim=True) * (scaled @ of_values) / gain.sqrt()
+    total = torch.cat([exact, text, tail], -1).sum(-1)
+    return (exact @ v.double() + text @ text_v.double() + tail @ run_means(v, group) + shift) / total[
+        ..., None
+    ], total.log()
 
 
 def assert_matches(result, expected):

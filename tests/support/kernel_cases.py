@@ -3,16 +3,24 @@
 import pytest
 import torch
 
-from sparsevid.ops.problem import KeysValues, Problem, Tail
+from sparsevid.ops.problem import KeysValues, Problem
+from sparsevid.ops.tail import Tail
 from tests.support.exact import (
     assert_matches,
+    covariances,
     exact_attention,
     exact_with_tail,
     randn,
     random_blocks,
+    run_means,
     to_sabi,
     token_mask,
 )
+
+
+def tail_of(k, v, group):
+    means = (run_means(x.cpu(), group)[:, :, ::group].to(x) for x in (k, v))
+    return Tail(*means, group, *(x.float().to(k.device) for x in covariances(k.cpu(), v.cpu(), group)))
 
 
 class KernelCases:
@@ -55,17 +63,36 @@ class KernelCases:
     @pytest.mark.parametrize("group", [32, 128])
     def test_text_and_tail_share_the_softmax(self, kernel, group):
         q, k, v = self.qkv(200, 430, batch=2)
+        v = (v + k.roll(1, 3)) * 0.7  # so that the tail's shift is large
         _, text_k, text_v = (x * 2 for x in self.qkv(1, 7, batch=2))
         kept = random_blocks(2, 2, 2, 4)
         kept[0, 0, 0], kept[0, 0, 1] = False, True
         there = [x.to(self.device) for x in (q, k, v, to_sabi(kept), text_k, text_v)]
-        problem = Problem(*there[:4], (128, 128), 128**-0.5, KeysValues(*there[4:]), Tail.pool(*there[1:3], group))
+        problem = Problem(*there[:4], (128, 128), 128**-0.5, KeysValues(*there[4:]), tail_of(*there[1:3], group))
         assert_matches(kernel.attend(problem), exact_with_tail(q, k, v, kept, (128, 128), group, text_k, text_v))
 
     def test_extreme_values_stay_finite(self, kernel):
         q, k, v = self.qkv(130, 300, dtype=torch.float16)
         q, k, v = (x.to(self.device) for x in (q * 18, k * 18, v.sign() * 6e4))
         sabi = to_sabi(torch.tensor([1, 0, 1], dtype=torch.bool).expand(1, 2, 2, 3)).to(self.device)
-        out, lse = kernel.attend(Problem(q, k, v, sabi, (128, 128), 128**-0.5, tail=Tail.pool(k, v, 32)))
+        out, lse = kernel.attend(Problem(q, k, v, sabi, (128, 128), 128**-0.5, tail=tail_of(k, v, 32)))
         assert out.isfinite().all()
         assert 1000 < lse.max() < 2000
+
+    def test_the_shift_does_not_overflow_fp16(self, kernel):
+        q, k, _ = (x.to(self.device) for x in self.qkv(130, 256, dtype=torch.float16))
+        k[..., 1:], q[..., 0] = 0, 60
+        v = k[..., :1].sign().expand_as(k) * 6.5e4
+        sabi = to_sabi(torch.tensor([1, 0], dtype=torch.bool).expand(1, 2, 2, 2)).to(self.device)
+        k[:, :, :128, 0] = -9
+        tail = tail_of(k[:, :, 128:].repeat(1, 1, 2, 1), v[:, :, 128:].repeat(1, 1, 2, 1), 32)
+        out, _ = kernel.attend(Problem(q, k, v, sabi, (128, 128), 128**-0.5, tail=tail))
+        assert out.max() == 65504
+
+    @pytest.mark.parametrize(("queries", "block"), [(300, 128), (70, 32), (300, 256)])
+    def test_squared_attention(self, kernel, queries, block):
+        q, centroids = randn(queries, 2, 128, dtype=self.dtype).transpose(0, 1), randn(2, 37, 128, seed=1) / 6
+        squares = (q.double() @ centroids.double().mT).softmax(-1).square()
+        expected = torch.stack([row.sum(1) for row in squares.split(block, 1)], 1)
+        result = kernel.squared_attention(q.to(self.device), centroids.to(self.device), block)
+        torch.testing.assert_close(result.cpu().double(), expected, atol=0, rtol=1e-4 if self.device == "cpu" else 0.1)

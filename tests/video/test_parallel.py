@@ -20,14 +20,22 @@ def compare_with_one_process(name, attach_first):
     stock = toy()
     processor = sparsevid.enable(toy.model, sparsity=0.6, **SMALL)
     expected = toy()
-    assert (expected - stock).abs().max() > 1e-3
+    error = (expected - stock).norm()
+    assert error > 1e-2
     if not attach_first:
         sparsevid.disable(toy.model)
     enable_ulysses(SimpleNamespace(components={"transformer": toy.model}), 2, torch.device("cpu"))
     if not attach_first:
         sparsevid.enable(toy.model, processor)
-    torch.testing.assert_close(toy(), expected, atol=1e-5, rtol=1e-4)
+    # Each rank shares the budget among its own heads.
+    assert 0.7 < (toy() - stock).norm() / error < 1.3
     assert processor.stats.sparse_calls == 4
+    sparsevid.enable(toy.model, sparsity=1e-9, **SMALL)
+    torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
+    # A tolerance lets the ranks decide differently, and they must still meet.
+    stats = sparsevid.enable(toy.model, tolerance=(1e-6, 0.9)[torch.distributed.get_rank()], **SMALL).stats
+    assert (toy() - stock).norm() > 1e-3
+    assert stats.sparse_calls == (0, 2)[torch.distributed.get_rank()]
     if name == "wan":  # stock Wan cannot gather uneven shards on gloo
         sparsevid.enable(toy.model, sparsity=0)
     else:
@@ -35,7 +43,7 @@ def compare_with_one_process(name, attach_first):
     torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
 
 
-def test_two_processes_equal_one():
+def test_two_processes_leave_the_error_of_one():
     result = torchrun("-m", "tests.video.test_parallel", "compare")
     assert result.returncode == 0, result.stderr
 

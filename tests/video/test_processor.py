@@ -59,10 +59,8 @@ def test_default_settings_run_4096_tokens_sparse_and_short_videos_dense():
     model.set_attn_processor(processor)
     model(**common(randn(2, 4, 16, 32, 32)))
     model(**common(randn(2, 4, 2, 32, 32)))
-    assert (
-        str(processor.stats)
-        == "back end cpu, density 0.50 in 1 sparse calls, 3 dense (2 short sequence, 1 early layer)"
-    )
+    sparse_part = f"density 0.50 and error {processor.stats.error:.2g} in 1 sparse calls"
+    assert str(processor.stats) == f"back end cpu, {sparse_part}, 3 dense (2 short sequence, 1 early layer)"
 
 
 @pytest.mark.parametrize("name", ["wan", "hunyuan"])

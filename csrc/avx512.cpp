@@ -1,4 +1,4 @@
-// The tile kernel for AVX-512.
+// The kernels for AVX-512.
 #if defined(__x86_64__)
 
 // Shared inline code comes before the target changes, so that the linker cannot keep a wide copy of it.
@@ -12,6 +12,9 @@
 
 namespace {
 constexpr int kLanes = 16, kPanelVectors = 4;
+#include "simd.h"
+#include "halve.h"
+#include "score.h"
 #include "tile.h"
 }  // namespace
 
@@ -19,6 +22,6 @@ constexpr int kLanes = 16, kPanelVectors = 4;
 #pragma clang attribute pop
 #endif
 
-void attend_tile_avx512(const Problem& p, const Tile& tile, Workspace& w) { TileAttention(p, tile, w).run(); }
+const Kernels kAvx512 = {attend_tile, score_row, cut_part};
 
 #endif

@@ -1,4 +1,4 @@
-// The tile kernel for the 128-bit vectors that every target has: NEON on Arm, SSE2 on x86.
+// The kernels for the 128-bit vectors that every target has: NEON on Arm, SSE2 on x86.
 #include "workspace.h"
 
 namespace {
@@ -7,7 +7,10 @@ constexpr int kLanes = 4, kPanelVectors = 4;  // 32 vector registers
 #else
 constexpr int kLanes = 4, kPanelVectors = 2;
 #endif
+#include "simd.h"
+#include "halve.h"
+#include "score.h"
 #include "tile.h"
 }  // namespace
 
-void attend_tile_portable(const Problem& p, const Tile& tile, Workspace& w) { TileAttention(p, tile, w).run(); }
+const Kernels kPortable = {attend_tile, score_row, cut_part};

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.sabi import block_count
+from .sabi import block_count
 
+FEATURES = 32  # per point, at most
+# csrc/workspace.h has the same constants.
 MIN_SAMPLE, MAX_SAMPLE = 64, 512
 TWO_MEANS_STEPS = 4
 SHARPNESS = 3.0  # of the soft assignment to either side; 6 is no better, and magnifies rounding noise
@@ -25,7 +27,7 @@ class _Level(NamedTuple):
     slots: Tensor  # [parts, width]: each part's positions, starting over as filler
     lowest: Tensor  # [parts, width]: with `highest`, the bounds that send filler to its side of the cut
     highest: Tensor
-    cut: int  # 0 in the last level, which is sorted in full
+    cut: int
     sampled: int
     real: Tensor  # where the positions lie in the flattened rows after the cut
 
@@ -39,7 +41,7 @@ def halving_order(points: Tensor, block: int, leaf: int, direction: Callable[[Te
     heads, tokens, features = points.shape
     offsets = torch.arange(heads, device=points.device)[:, None] * tokens
     # Cuts keep the order of this shuffle, so a part's first members are always a fair sample of it.
-    order, flat = _shuffle(tokens, points.device) + offsets, points.flatten(0, 1)
+    order, flat = shuffle(tokens, points.device) + offsets, points.flatten(0, 1)
     for level in _levels(tokens, block, min(leaf, block), points.device):
         members = order.index_select(1, level.slots.flatten()).view(heads, *level.slots.shape)
         parts = flat.index_select(0, members.flatten()).view(*members.shape, features)
@@ -47,10 +49,7 @@ def halving_order(points: Tensor, block: int, leaf: int, direction: Callable[[Te
         position = (direction(sample - sample.mean(-2, keepdim=True)) @ parts.mT)[:, :, 0]
         # Even for NaN input the filler must keep to its side, or the result is no permutation.
         position = position.nan_to_num().clamp(level.lowest, level.highest)
-        moved = (
-            _partition(members, position, level.cut) if level.cut else members.gather(-1, position.argsort(stable=True))
-        )
-        order = moved.flatten(1).index_select(1, level.real)
+        order = _partition(members, position, level.cut).flatten(1).index_select(1, level.real)
     return order - offsets
 
 
@@ -88,8 +87,7 @@ def _levels(tokens: int, block: int, leaf: int, device: torch.device) -> list[_L
     while max(sizes) > leaf:
         halves = [_halves(size, block if size > block else leaf) for size in sizes]
         sizes = [half for pair in halves for half in pair if half]
-        # The last sort also orders the inside of each leaf, which the block scores pool in shorter runs.
-        levels.append(_level(halves if max(sizes) > leaf else [(0, sum(pair)) for pair in halves], device))
+        levels.append(_level(halves, device))
     return levels
 
 
@@ -113,6 +111,6 @@ def _level(halves: list[tuple[int, int]], device: torch.device) -> _Level:
 
 
 @functools.lru_cache(maxsize=8)
-def _shuffle(tokens: int, device: torch.device) -> Tensor:
+def shuffle(tokens: int, device: torch.device) -> Tensor:
     """Multiples of the golden ratio spread every prefix evenly."""
     return (torch.arange(tokens, dtype=torch.float64, device="cpu") * (5**0.5 - 1) / 2).frac().argsort().to(device)

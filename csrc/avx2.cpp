@@ -1,4 +1,4 @@
-// The tile kernel for AVX2 with FMA.
+// The kernels for AVX2 with FMA.
 #if defined(__x86_64__)
 
 // Shared inline code comes before the target changes, so that the linker cannot keep a wide copy of it.
@@ -12,6 +12,9 @@
 
 namespace {
 constexpr int kLanes = 8, kPanelVectors = 2;
+#include "simd.h"
+#include "halve.h"
+#include "score.h"
 #include "tile.h"
 }  // namespace
 
@@ -19,6 +22,6 @@ constexpr int kLanes = 8, kPanelVectors = 2;
 #pragma clang attribute pop
 #endif
 
-void attend_tile_avx2(const Problem& p, const Tile& tile, Workspace& w) { TileAttention(p, tile, w).run(); }
+const Kernels kAvx2 = {attend_tile, score_row, cut_part};
 
 #endif

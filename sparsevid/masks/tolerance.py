@@ -1,0 +1,49 @@
+"""Finds the budget that leaves a given error.
+
+The scores rank the blocks well but do not tell the size of the error. So a few queries attend exactly, and their error
+is worked out under a ladder of budgets at once.
+"""
+
+from fractions import Fraction
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .budget import Budget
+from .sampling import spread_indices
+from .select import open_part, priorities
+from .trial import Keys, trial_errors
+
+# Shares of the blocks outside the frame. Past the last, dense attention is as fast.
+LADDER = (0.002, 0.006, 0.015, 0.03, 0.06, 0.1, 0.16, 0.25, 0.37, 0.52, 0.7, 0.85)
+TOKENS_PER_TRIAL = 200
+MAX_TRIALS = 2048  # queries, over all heads
+TRIAL_SEED = 1  # other queries measure the result
+SAMPLED_SCORES = 2**14
+
+
+def budget_for(tolerance: float, q: Tensor, keys: Keys, scores: Tensor, budget: Budget) -> Budget | None:
+    """None if nearly every block is needed. `scores` are those of `q`. This waits for the device."""
+    candidates = priorities(scores, budget)
+    if candidates.numel() == 0:
+        return None
+    sample = candidates.flatten()[spread_indices(candidates.numel(), SAMPLED_SCORES, scores.device)].sort().values
+    thresholds = torch.stack([sample[int((1 - share) * len(sample))] for share in LADDER])
+    ranked = torch.full_like(scores, torch.inf)
+    open_part(ranked, budget).copy_(candidates)
+    count = max(8, min(keys.k.shape[1] // TOKENS_PER_TRIAL, MAX_TRIALS // len(q)))
+    picked = spread_indices(q.shape[1], count, q.device, TRIAL_SEED)
+    errors = trial_errors(q[:, picked], keys, ranked[:, picked // keys.block_shape[0]], thresholds)
+    share = _crossing(errors.tolist(), tolerance)
+    return None if share is None else budget.with_free(Fraction(share) * budget.open_columns)
+
+
+def _crossing(errors: list[float], tolerance: float) -> float | None:
+    """The share from which on the error stays within the tolerance."""
+    if not errors[-1] <= tolerance:
+        return None
+    for (high, within), (low, beyond) in pairwise(zip(LADDER[::-1], errors[::-1], strict=True)):
+        if beyond > tolerance:
+            return high * (low / high) ** ((tolerance - within) / (beyond - within))
+    return LADDER[0]
