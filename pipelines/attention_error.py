@@ -1,82 +1,50 @@
 """The error of sparse attention on learned attention over real footage.
 
-    python pipelines/attention_error.py CLIP [CLIP ...]
+    python pipelines/attention_error.py CLIP [CLIP ...] [--tables ...] [--chart FILE]
 
-DINOv2-small runs on eight frames of each clip, and the frames' queries, keys and values are joined into one
-sequence per head. It is an image model, so it stands in for a video model and does not replace one.
+Sol-Attn is compared too if comfy-kitchen is installed.
 """
 
 import argparse
-import itertools
-import statistics
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
-import imageio.v3 as iio
 import torch
-from einops import rearrange
-from torch import Tensor
-from transformers import AutoModel
+from error_study import chart, methods, tables
+from error_study.layers import dinov2_layers, vjepa_layers
 
-from sparsevid import sparse_attention
-from sparsevid.generation.quality import PERCEPTUAL_MODEL, dinov2_pixels
+from sparsevid.footage.vjepa import PATCH, SIZE, read_clip
 from sparsevid.tables import format_table
 
-GRID, PATCH = (8, 24, 40), 14
-FRAMES = slice(10, 34, 3)
-HEADS = {2: [0, 3], 5: [1, 4], 8: [2, 5], 11: [3, 0]}  # by layer
-SPARSITIES = (0.5, 0.8, 0.9)
-NO_FRAME = (0, 0, 0, 0)
-METHODS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "frame auto": {"frame": "auto"},
-    "ranking pooled": {"ranking": "pooled"},
-    "tail 64": {"tail": 64},
-    "order tiles": {"order": "tiles"},
-    "plain": {"order": "raster", "ranking": "pooled", "tail": 0},
-    "128x256, tail 128": {"block_shape": (128, 256), "tail": 128},
-    "128x512, tail 128": {"block_shape": (128, 512), "tail": 128},
+TABLES = {
+    "rivals": lambda layers: tables.errors(layers, methods.rivals()),
+    "settings": lambda layers: tables.errors(layers, {n: methods.ours(**s) for n, s in methods.VARIANTS.items()}),
+    "bias": lambda layers: tables.frame_bias(layers, methods.rivals()),
+    "measured": tables.measured_error,
+    "tolerance": tables.tolerances,
+    "costs": lambda layers: tables.costs(layers[0]),
 }
-
-
-class AttentionInputs(torch.overrides.TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.by_layer: list[Tensor] = []
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            self.by_layer.append(torch.stack(args[:3]))
-        return func(*args, **kwargs or {})
-
-
-def footage_qkv(clip: str) -> Tensor:
-    """[3, 1, heads, tokens, dim], without the class token."""
-    frames = torch.stack(
-        [torch.tensor(frame) for frame in itertools.islice(iio.imiter(clip, plugin="FFMPEG"), FRAMES.stop)]
-    )
-    model = AutoModel.from_pretrained(PERCEPTUAL_MODEL)
-    with AttentionInputs() as seen:
-        model(pixel_values=dinov2_pixels(frames[FRAMES], (GRID[1] * PATCH, GRID[2] * PATCH)))
-    chosen = torch.cat([seen.by_layer[layer][:, :, heads, 1:] for layer, heads in HEADS.items()], 2)
-    return rearrange(chosen, "part frame head token dim -> part 1 head (frame token) dim")
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("clips", nargs="+")
-    errors: dict[tuple[str, float], list[float]] = defaultdict(list)
-    for clip in parser.parse_args().clips:
-        q, k, v = footage_qkv(clip)
-        dense = torch.nn.functional.scaled_dot_product_attention(q, k, v)
-        for (method, settings), sparsity in itertools.product(METHODS.items(), SPARSITIES):
-            out = sparse_attention(q, k, v, grid=GRID, sparsity=sparsity, **{"frame": NO_FRAME, **settings})
-            errors[method, sparsity] += ((out - dense).norm(dim=(2, 3)) / dense.norm(dim=(2, 3)))[0].tolist()
-    print(
-        format_table([{"method": m, **{str(s): statistics.fmean(errors[m, s]) for s in SPARSITIES}} for m in METHODS])
-    )
+    parser.add_argument("clips", nargs="+", type=Path)
+    parser.add_argument("--model", choices=("vjepa2", "dinov2"), default="vjepa2")
+    parser.add_argument("--layers", nargs="+", type=int, default=[3, 9, 15, 21], help="of V-JEPA 2, from 0 to 23")
+    parser.add_argument("--size", type=int, default=SIZE, help=f"of its frames, a multiple of {PATCH}")
+    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["rivals"])
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw error against time, as a PNG")
+    arguments = parser.parse_args()
+    if arguments.model == "dinov2":
+        name, layers = "DINOv2", [layer for clip in arguments.clips for layer in dinov2_layers(clip)]
+    else:
+        clips = [read_clip(clip, arguments.size) for clip in arguments.clips]
+        name, layers = "V-JEPA 2", [layer for pixels in clips for layer in vjepa_layers(pixels, arguments.layers)]
+    for table in arguments.tables:
+        print(f"\n{table}\n{format_table(TABLES[table](layers))}", flush=True)
+    if arguments.chart:
+        title = f"{name} on real footage: {layers[0].q.shape[2]} tokens, {torch.get_num_threads()} CPU threads"
+        chart.draw_chart(layers, methods.rivals(), title, arguments.chart)
 
 
 if __name__ == "__main__":

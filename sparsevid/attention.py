@@ -19,7 +19,7 @@ from .ops.checks import are_counts, check_qkv, is_count
 from .ops.problem import KeysValues, Problem
 from .ops.sabi import block_count, sabi_from_mask
 from .plan import Plan, backend_for, make_plan
-from .settings import Settings
+from .settings import SCHEDULE_NAMES, Settings
 
 MAX_SCORES = 2**24  # at a time
 
@@ -127,7 +127,7 @@ def sparse_attention(
         )
     if not are_counts(conditioning, 2):
         raise ValueError(f"conditioning must be two counts of latent frames, not {conditioning!r}")
-    if schedule := settings.keys() & {"dense_above", "dense_layers", "min_tokens"}:
+    if schedule := settings.keys() & SCHEDULE_NAMES:
         raise ValueError(f"{min(schedule)} applies to BlitzProcessor only: sparse_attention has no schedule")
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         raise ValueError("sparse_attention has no backward pass: call it under torch.no_grad()")

@@ -32,6 +32,11 @@ def find_device(name: str | None) -> torch.device:
     return device
 
 
+def find_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    """The named dtype, such as "float16", or else the usual one for the device."""
+    return getattr(torch, name or ("float32" if device.type == "cpu" else "bfloat16"))
+
+
 def synchronized_clock(device: torch.device) -> float:
     """Seconds, read once the device has finished its queued work."""
     if device.type != "cpu":

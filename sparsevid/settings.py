@@ -14,6 +14,7 @@ from .ops.registry import BACKENDS
 
 DEFAULT_SPARSITY = 0.5
 AIMS = ("sparsity", "tolerance")  # a call is given one or the other
+SCHEDULE_NAMES = ("dense_above", "dense_layers", "min_tokens")
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 TAIL_GROUPS = (0, 16, *BLOCK_SIZES)
 

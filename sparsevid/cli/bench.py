@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..devices import find_device
+from ..devices import find_device, find_dtype
 from ..files import check_writable
 from ..masks.select import check_sparsity
 from ..options import DTYPES
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         check_writable(arguments.csv, arguments.overwrite)
     workload = Workload(
         device=device,
-        dtype=getattr(torch, DTYPES[arguments.dtype or ("fp32" if on_cpu else "bf16")]),
+        dtype=find_dtype(DTYPES.get(arguments.dtype), device),
         heads=arguments.heads or (_CPU_HEADS if on_cpu else _ACCELERATOR_HEADS),
         tokens=arguments.tokens or (cpu_tokens if on_cpu else _ACCELERATOR_TOKENS),
         dim=arguments.dim,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..ops.registry import BackendError
-from . import ablate, bench, generate, info
+from . import ablate, bench, generate, info, measure
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sparsevid", description="Training-free sparse attention for diffusers' video models.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (generate, ablate, bench, info):
+    for command in (generate, ablate, measure, bench, info):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )

@@ -8,6 +8,7 @@ import torch
 from diffusers import DiffusionPipeline
 from diffusers.hooks import apply_group_offloading
 
+from ..devices import find_dtype
 from ..options import Generation
 from ..video.table import model_of
 from .demo import DEMO_MODEL
@@ -47,7 +48,7 @@ def find_pipeline_class(generation: Generation) -> Any:
 def load_pipeline(pipeline_class: Any, generation: Generation, device: torch.device) -> Any:
     if generation.offload != "none" and device.type == "cpu":
         raise ValueError("offload moves weights from an accelerator to the CPU, and the device is the CPU")
-    dtype = getattr(torch, generation.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+    dtype = find_dtype(generation.dtype, device)
     # Wan's VAE is published for fp32.
     wide_vae = {"vae": torch.float32} if pipeline_class.__name__.startswith(("Wan", "SkyReels")) else {}
     pipe = pipeline_class.from_pretrained(model_source(generation), dtype={"default": dtype, **wide_vae})

@@ -42,9 +42,9 @@ class PerceptualDistance:
         return float(1 - torch.cosine_similarity(a, b, dim=-1).mean())
 
     def _features(self, frames: np.ndarray) -> torch.Tensor:
-        return self.model(pixel_values=dinov2_pixels(torch.from_numpy(frames), (224, 224))).last_hidden_state
+        return self.model(pixel_values=imagenet_pixels(torch.from_numpy(frames), (224, 224))).last_hidden_state
 
 
-def dinov2_pixels(frames: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+def imagenet_pixels(frames: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
     pixels = torch.nn.functional.interpolate(frames.permute(0, 3, 1, 2) / 255, size, mode="bilinear", antialias=True)
     return (pixels - torch.tensor(IMAGENET_MEAN)[:, None, None]) / torch.tensor(IMAGENET_STD)[:, None, None]
