@@ -16,14 +16,17 @@ _KEPT = (((1, 0, 0, 1), (0, 1, 0, 0)), ((0, 1, 1, 0), (1, 0, 1, 1)))  # [heads, 
 
 def self_check(backend: Backend, case: Case) -> str | None:
     """What `backend` gets wrong on such calls; None if nothing."""
+    try:
+        return _attention_fault(backend, case) or _scoring_fault(backend, case)
+    except Exception as error:  # a vendor's kernel may raise anything
+        return f"it raised {type(error).__name__}: {error}"
+
+
+def _attention_fault(backend: Backend, case: Case) -> str | None:
     cpu, reference = torch.device("cpu"), ReferenceBackend()
     kept = torch.tensor([_KEPT], dtype=torch.bool, device=cpu)
     for with_extras in (False, True):
-        try:
-            result = backend.attend(_problem(case, kept, with_extras, case.device))
-            out, lse = (x.to(cpu, torch.float32) for x in result)
-        except Exception as error:  # a vendor's kernel may raise anything
-            return f"it raised {type(error).__name__}: {error}"
+        out, lse = (x.to(cpu, torch.float32) for x in backend.attend(_problem(case, kept, with_extras, case.device)))
         expected_out, expected_lse = reference.attend(_problem(case, kept, with_extras, cpu))
         if not agrees(out, expected_out):
             unmasked, _ = reference.attend(_problem(case, torch.ones_like(kept), with_extras, cpu))
@@ -33,11 +36,21 @@ def self_check(backend: Backend, case: Case) -> str | None:
     return None
 
 
-def agrees(out: Tensor, expected: Tensor) -> bool:
+def _scoring_fault(backend: Backend, case: Case) -> str | None:
+    kept = torch.tensor([_KEPT], dtype=torch.bool, device="cpu")
+    problem, block_q = _problem(case, kept, False, torch.device("cpu")), case.block_shape[0]
+    q, centroids = problem.q[0], problem.k[0].float() * case.dim**-0.5
+    scores = backend.squared_attention(q.to(case.device), centroids.to(case.device), block_q).cpu()
+    expected = ReferenceBackend().squared_attention(q, centroids, block_q)
+    # Squaring doubles the rounding.
+    return None if agrees(scores, expected, 3 * TOLERANCE) else "its block scores are wrong"
+
+
+def agrees(out: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
     """Query by query, so that one bad row is not averaged away."""
     expected = expected.float()
     return out.shape == expected.shape and bool(
-        ((out - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all()
+        ((out - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend
+from .pooling import as_runs
 from .problem import Case, Problem
 from .sabi import block_count, mask_from_sabi
 from .tail import estimate_dtype
@@ -44,6 +45,10 @@ def _capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 class TritonBackend(Backend):
     name = "triton"
     device_type = "cuda"
@@ -75,9 +80,29 @@ class TritonBackend(Backend):
 
         device, (batch, heads, queries, _) = problem.q.device, problem.q.shape
         arguments = kernel_arguments(problem, self.tiles or default_tiles(_capability(device)))
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with _on(device):
             block_sparse_kernel[block_count(queries, arguments["TILE_Q"]), heads, batch](**arguments)
         return arguments["Out"], arguments["Lse"]
+
+    def squared_attention(self, q: Tensor, centroids: Tensor, block_q: int) -> Tensor:
+        from .triton_scores import squared_attention_kernel
+
+        arguments = scoring_arguments(q, centroids, block_q)
+        by_tile, tiles_per_row = arguments["Out"], block_q // arguments["TILE_Q"]
+        with _on(q.device):
+            squared_attention_kernel[by_tile.shape[1], len(q)](**arguments)
+        return by_tile if tiles_per_row == 1 else as_runs(by_tile, tiles_per_row, 1).sum(2)
+
+
+def scoring_arguments(q: Tensor, centroids: Tensor, block_q: int) -> dict[str, Any]:
+    q, (heads, runs, dim), tile_q = _loadable(q[None])[0], centroids.shape, min(block_q, 128)
+    return {
+        "Q": q, "Centroids": centroids.to(estimate_dtype(q)).contiguous(),
+        "Out": centroids.new_empty(heads, block_count(q.shape[1], tile_q), runs),
+        "q_head": q.stride(0), "q_token": q.stride(1), "queries": q.shape[1], "runs": runs,
+        "DIM": dim, "WIDE_DIM": 1 << (dim - 1).bit_length(), "TILE_Q": tile_q, "TILE_RUNS": 64,
+        "num_warps": 8, "num_stages": 2, "enable_fp_fusion": True,
+    }  # fmt: skip
 
 
 def kernel_arguments(problem: Problem, tiles: Tiles) -> dict[str, Any]:
@@ -91,10 +116,9 @@ def kernel_arguments(problem: Problem, tiles: Tiles) -> dict[str, Any]:
     k_tiles, v_tiles = (
         TensorDescriptor.from_tensor(x, [1, 1, tile_kv, wide_dim]) if tiles.descriptors else None for x in (k, v)
     )
-    # Without a tail the kernel reads neither, but it needs pointers of the same types.
-    boost, shift = extra.bias, q.new_empty(0, dtype=estimate_dtype(q))
-    if problem.tail:
-        boost, shift = problem.tail.correction(problem.q, problem.scale)
+    # Without a tail the kernel reads neither, but it needs pointers of the same type.
+    covariances = (problem.tail.key_covariance, problem.tail.key_value_covariance) if problem.tail else (q[:0], q[:0])
+    of_keys, of_values = (x.to(estimate_dtype(q)).contiguous() for x in covariances)
     strides = {
         f"{name}_{axis}": stride
         for name, x in zip("qkv", (q, k, v), strict=True)
@@ -103,7 +127,7 @@ def kernel_arguments(problem: Problem, tiles: Tiles) -> dict[str, Any]:
     return dict(
         Q=q, K=k, V=v, KTiles=k_tiles, VTiles=v_tiles,
         ExtraK=extra.k.contiguous(), ExtraV=extra.v.contiguous(), ExtraBias=extra.bias, ExtraBlock=extra.block,
-        Boost=boost.contiguous(), Shift=shift.contiguous(), centroids=problem.centroids,
+        KeyCovariance=of_keys, KeyValueCovariance=of_values, centroids=problem.centroids,
         Sabi=problem.sabi.contiguous(), Kept=mask_from_sabi(problem.sabi, problem.columns).to(torch.int8).contiguous(),
         Out=q.new_empty(q.shape), Lse=q.new_empty(q.shape[:3], dtype=torch.float32), **strides,
         heads=heads, queries=queries, keys=k.shape[2], extras=len(extra.bias), sabi_width=problem.sabi.shape[3],

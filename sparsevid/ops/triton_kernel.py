@@ -9,7 +9,7 @@ FP16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
-def _load_rows(  # type: ignore[no-untyped-def]
+def load_rows(  # type: ignore[no-untyped-def]
     base, stride, first, count, ROWS: tl.constexpr, DIM: tl.constexpr, WIDE_DIM: tl.constexpr, RAGGED: tl.constexpr
 ):
     """[ROWS, WIDE_DIM], zero past DIM and, if RAGGED, past `count`. Only the tile's origin needs 64 bits."""
@@ -23,6 +23,16 @@ def _load_rows(  # type: ignore[no-untyped-def]
     else:
         tile = tl.load(pointers)
     return tile
+
+
+@triton.jit
+def _load_features(  # type: ignore[no-untyped-def]
+    base, stride, first, count, first_feature, ROWS: tl.constexpr, FEATURES: tl.constexpr, DIM: tl.constexpr
+):
+    """fp32 [ROWS, FEATURES]: a slice of the rows' features, which a tile in registers cannot give."""
+    rows, features = tl.arange(0, ROWS), first_feature + tl.arange(0, FEATURES)
+    pointers = base + first.to(tl.int64) * stride + features[None, :] + rows[:, None] * stride
+    return tl.load(pointers, (first + rows[:, None] < count) & (features[None, :] < DIM), other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -41,14 +51,15 @@ def _absorb_extras(  # type: ignore[no-untyped-def]
     DIM: tl.constexpr, WIDE_DIM: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """The extra keys from `start` to `stop`, but for the centroids of blocks that this row keeps."""
-    for step in tl.range(0, tl.cdiv(stop - start, TILE), num_stages=2):
+    # With its invariants hoisted, this loop spills registers on sm_80.
+    for step in tl.range(0, tl.cdiv(stop - start, TILE), num_stages=2, disable_licm=True):
         first = start + tl.cast(step, tl.int32) * TILE
         indices = first + tl.arange(0, TILE)
         owner = tl.load(ExtraBlock + indices, indices < stop, other=-1)
         bias = tl.load(ExtraBias + indices, indices < stop, other=-float("inf")) * LOG2_E
         bias = tl.where(tl.load(Kept + owner, owner >= 0, other=0) != 0, -float("inf"), bias)
-        k = _load_rows(ExtraK, DIM, first, stop, TILE, DIM, WIDE_DIM, True)
-        v = _load_rows(ExtraV, DIM, first, stop, TILE, DIM, WIDE_DIM, True)
+        k = load_rows(ExtraK, DIM, first, stop, TILE, DIM, WIDE_DIM, True)
+        v = load_rows(ExtraV, DIM, first, stop, TILE, DIM, WIDE_DIM, True)
         logits = tl.dot(q, k.T, input_precision="ieee") * scale + bias[None, :]
         out, total, peak = _absorb(out, total, peak, logits, 1.0, v)
     return out, total, peak
@@ -56,7 +67,8 @@ def _absorb_extras(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def block_sparse_kernel(  # type: ignore[no-untyped-def]
-    Q, K, V, KTiles, VTiles, ExtraK, ExtraV, ExtraBias, ExtraBlock, Boost, Shift, Sabi, Kept, Out, Lse,
+    Q, K, V, KTiles, VTiles, ExtraK, ExtraV, ExtraBias, ExtraBlock, KeyCovariance, KeyValueCovariance,
+    Sabi, Kept, Out, Lse,
     q_batch, q_head, q_token, k_batch, k_head, k_token, v_batch, v_head, v_token,
     heads, queries, keys, centroids, extras, sabi_width, scale,
     DIM: tl.constexpr, WIDE_DIM: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
@@ -71,9 +83,8 @@ def block_sparse_kernel(  # type: ignore[no-untyped-def]
     Kept += row * tl.cdiv(keys, BLOCK_KV)
     K += wide_batch * k_batch + wide_head * k_head
     V += wide_batch * v_batch + wide_head * v_head
-    q = _load_rows(
-        Q + wide_batch * q_batch + wide_head * q_head, q_token, first_query, queries, TILE_Q, DIM, WIDE_DIM, True
-    )
+    Q += wide_batch * q_batch + wide_head * q_head
+    q = load_rows(Q, q_token, first_query, queries, TILE_Q, DIM, WIDE_DIM, True)
 
     whole_columns, whole_kept = keys // BLOCK_KV, 0
     for start in tl.range(0, sabi_width, SABI_STEP, num_stages=1):
@@ -95,16 +106,16 @@ def block_sparse_kernel(  # type: ignore[no-untyped-def]
             k = KTiles.load([batch, head, first, 0]).reshape(TILE_KV, WIDE_DIM)
             v = VTiles.load([batch, head, first, 0]).reshape(TILE_KV, WIDE_DIM)
         else:
-            k = _load_rows(K, k_token, first, keys, TILE_KV, DIM, WIDE_DIM, False)
-            v = _load_rows(V, v_token, first, keys, TILE_KV, DIM, WIDE_DIM, False)
+            k = load_rows(K, k_token, first, keys, TILE_KV, DIM, WIDE_DIM, False)
+            v = load_rows(V, v_token, first, keys, TILE_KV, DIM, WIDE_DIM, False)
         out, total, peak = _absorb(out, total, peak, tl.dot(q, k.T, input_precision="ieee"), scale, v)
 
     # The ragged last block, if there is one and this row keeps it.
     keeps_last = tl.load(Kept + whole_columns, whole_columns * BLOCK_KV < keys, other=0) != 0
     for edge in tl.range(0, tl.where(keeps_last, keys % BLOCK_KV, 0), TILE_EDGE, num_stages=1):
         edge_first = whole_columns * BLOCK_KV + edge
-        edge_k = _load_rows(K, k_token, edge_first, keys, TILE_EDGE, DIM, WIDE_DIM, True)
-        edge_v = _load_rows(V, v_token, edge_first, keys, TILE_EDGE, DIM, WIDE_DIM, True)
+        edge_k = load_rows(K, k_token, edge_first, keys, TILE_EDGE, DIM, WIDE_DIM, True)
+        edge_v = load_rows(V, v_token, edge_first, keys, TILE_EDGE, DIM, WIDE_DIM, True)
         inside = edge_first + tl.arange(0, TILE_EDGE) < keys
         logits = tl.where(inside[None, :], tl.dot(q, edge_k.T, input_precision="ieee"), -float("inf"))
         out, total, peak = _absorb(out, total, peak, logits, scale, edge_v)
@@ -117,17 +128,26 @@ def block_sparse_kernel(  # type: ignore[no-untyped-def]
         DIM, WIDE_DIM, TILE_EDGE,
     )  # fmt: skip
 
-    # The tail. Lowering the peak for as long as it lasts is the same as raising its logits by the boost.
-    corrected, own_queries = tl.where(centroids > 0, queries, 0), first_query + tl.arange(0, TILE_Q)
-    boost = tl.load(Boost + sequence * queries + own_queries, own_queries < corrected, other=0.0) * LOG2_E
+    # The tail, with Tail.correction. Lowering the peak for as long as it lasts raises its logits by the boost.
+    matrix, matrix_rows = sequence * DIM * DIM, tl.where(centroids > 0, DIM, 0)
+    variance = tl.zeros([TILE_Q], tl.float32)
+    for feature in tl.range(0, matrix_rows, TILE_EDGE, num_stages=1):
+        first_feature = tl.cast(feature, tl.int32)
+        part = load_rows(KeyCovariance + matrix, DIM, first_feature, matrix_rows, TILE_EDGE, DIM, WIDE_DIM, True)
+        own = _load_features(Q, q_token, first_query, queries, first_feature, TILE_Q, TILE_EDGE, DIM)
+        variance += tl.sum(tl.dot(q.to(part.dtype), part.T, input_precision="ieee") * own, 1)
+    boost = tl.log2(1 + tl.maximum(variance, 0) * (scale * LN_2) * (scale * LN_2) / 2)
     exact_total, exact_peak = total, peak - boost
     out, total, peak = _absorb_extras(
         out, total, exact_peak, q, scale, ExtraK, ExtraV, ExtraBias, ExtraBlock, Kept, 0, centroids,
         DIM, WIDE_DIM, TILE_EDGE,
     )  # fmt: skip
-    tail_total = total - exact_total * tl.exp2(exact_peak - peak)
-    shift = _load_rows(Shift + sequence * queries * DIM, DIM, first_query, corrected, TILE_Q, DIM, WIDE_DIM, True)
-    out += tail_total[:, None] * shift.to(tl.float32)
+    weight = (total - exact_total * tl.exp2(exact_peak - peak)) * tl.exp2(-boost / 2) * (scale * LN_2)
+    for feature in tl.range(0, matrix_rows, TILE_EDGE, num_stages=1):
+        first_feature = tl.cast(feature, tl.int32)
+        part = load_rows(KeyValueCovariance + matrix, DIM, first_feature, matrix_rows, TILE_EDGE, DIM, WIDE_DIM, True)
+        own = _load_features(Q, q_token, first_query, queries, first_feature, TILE_Q, TILE_EDGE, DIM)
+        out = tl.dot((own * weight[:, None]).to(part.dtype), part, out, input_precision="ieee")
     peak += boost
 
     rows, features = tl.arange(0, TILE_Q), tl.arange(0, WIDE_DIM)

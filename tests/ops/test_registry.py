@@ -80,6 +80,7 @@ def test_a_missing_back_end_that_is_named_raises_at_once(fresh_registry, monkeyp
     ("change", "message"),
     [
         ({"device_type": None}, "no kernel for cpu devices"),
+        ({"squared_attention": lambda self, q, keys, block: q.new_ones(2, 2, keys.shape[1])}, "scores are wrong"),
         ({"attend": lambda self, problem: (problem.q, problem.q[..., 0])}, "output is wrong"),
     ],
 )

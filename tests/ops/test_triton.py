@@ -11,7 +11,7 @@ import torch
 from sparsevid import sparse_attention
 from sparsevid.ops import block_sparse_attention
 from sparsevid.ops.problem import Problem
-from sparsevid.ops.triton import TritonBackend, default_tiles, kernel_arguments
+from sparsevid.ops.triton import TritonBackend, default_tiles, kernel_arguments, scoring_arguments
 from tests.support.exact import assert_matches, exact_attention, randn, relative_error, to_sabi
 from tests.support.kernel_cases import KernelCases, tail_of
 
@@ -102,18 +102,12 @@ class TestOnGpu(TritonCases):
         assert torch.equal(first, second)
 
 
-def compile_for(capability, dim, dtype):
+def compile_for(kernel, arguments, capability):
     """With the specialisation that a launch on HunyuanVideo-like tensors would get."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    from sparsevid.ops.triton_kernel import block_sparse_kernel as kernel
-
-    q = torch.zeros(1, 2, 1000, dim, dtype=dtype)
-    problem = Problem(q, q, q, torch.zeros(1, 2, 8, 8, dtype=torch.uint16), (128, 128), 0.1, tail=tail_of(q, q, 64))
-    arguments = kernel_arguments(problem, default_tiles(capability))
-    arguments["Shift"] = arguments["Shift"].bfloat16()  # as on a GPU
     options = {name: arguments.pop(name) for name in ("num_warps", "num_stages", "enable_fp_fusion")}
     constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or arguments[p.name] is None}
     signature = {name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in kernel.arg_names}
@@ -128,8 +122,18 @@ def compile_for(capability, dim, dtype):
 @pytest.mark.skipif(INTERPRETING, reason="the interpreter does not compile")
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
 @pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (96, torch.bfloat16), (64, torch.float16)])
-def test_compiles_within_shared_memory_and_without_spills(capability, dim, dtype, tmp_path):
-    compiled = compile_for(capability, dim, dtype)
+@pytest.mark.parametrize("job", ["attention", "scores"])
+def test_compiles_within_shared_memory_and_without_spills(job, capability, dim, dtype, tmp_path, monkeypatch):
+    from sparsevid.ops.triton_kernel import block_sparse_kernel
+    from sparsevid.ops.triton_scores import squared_attention_kernel
+
+    monkeypatch.setattr("sparsevid.ops.triton.estimate_dtype", lambda _: torch.bfloat16)  # as on a GPU
+    q = torch.zeros(1, 2, 1000, dim, dtype=dtype)
+    problem = Problem(q, q, q, torch.zeros(1, 2, 8, 8, dtype=torch.uint16), (128, 128), 0.1, tail=tail_of(q, q, 64))
+    if job == "attention":
+        compiled = compile_for(block_sparse_kernel, kernel_arguments(problem, default_tiles(capability)), capability)
+    else:
+        compiled = compile_for(squared_attention_kernel, scoring_arguments(q[0], q[0].float(), 128), capability)
     (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     usage = subprocess.check_output(
         [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
@@ -137,4 +141,5 @@ def test_compiles_within_shared_memory_and_without_spills(capability, dim, dtype
     assert re.search(r"STACK:(\d+)", usage)[1] == "0", usage
     assert compiled.metadata.shared <= SHARED_MEMORY_KB[capability] * 1024
     instructions = {80: ["mma.sync"], 89: ["mma.sync"], 90: ["wgmma", "cp.async.bulk.tensor"], 100: ["tcgen05.mma"]}
-    assert all(instruction in compiled.asm["ptx"] for instruction in instructions[capability])
+    expected = instructions[capability] if job == "attention" else instructions[capability][:1]
+    assert all(instruction in compiled.asm["ptx"] for instruction in expected)

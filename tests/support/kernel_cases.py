@@ -91,7 +91,7 @@ class KernelCases:
 
     @pytest.mark.parametrize(("queries", "block"), [(300, 128), (70, 32), (300, 256)])
     def test_squared_attention(self, kernel, queries, block):
-        q, centroids = randn(queries, 2, 128, dtype=self.dtype).transpose(0, 1), randn(2, 37, 128, seed=1) / 6
+        q, centroids = randn(queries, 2, 128, dtype=self.dtype).transpose(0, 1), randn(2, 77, 128, seed=1) / 6
         squares = (q.double() @ centroids.double().mT).softmax(-1).square()
         expected = torch.stack([row.sum(1) for row in squares.split(block, 1)], 1)
         result = kernel.squared_attention(q.to(self.device), centroids.to(self.device), block)
