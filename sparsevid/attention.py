@@ -9,7 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .error import sampled_error
 from .masks.frame import Frame, Grid
+from .masks.moments import sample_moments
 from .masks.order import order_tokens, put_back, take
+from .masks.plan import Plan
 from .masks.runs import Runs, describe_runs
 from .masks.scores import error_scores, pooled_scores
 from .masks.select import best_in_each_row, best_overall
@@ -18,7 +20,7 @@ from .masks.trial import Keys
 from .ops.checks import are_counts, check_qkv, is_count
 from .ops.problem import KeysValues, Problem
 from .ops.sabi import block_count, sabi_from_mask
-from .plan import Plan, backend_for, make_plan
+from .plan import backend_for, make_plan
 from .settings import SCHEDULE_NAMES, Settings
 
 MAX_SCORES = 2**24  # at a time
@@ -44,20 +46,19 @@ def attend_sample(plan: Plan, q: Tensor, k: Tensor, v: Tensor, start: int, scale
         text_q, text_k, text_v = (torch.cat([x[:, : video.start], x[:, video.stop :]], 1)[None] for x in (q, k, v))
         text = KeysValues(text_k, text_v) if text_q.shape[2] else None
         # Order.
-        q_order, k_order = order_tokens(
-            plan.backend, plan.order, q[:, video], k[:, video], plan.grid, plan.block_shape, plan.run, plan.budget
-        )
-        video_k, video_v = take(k, k_order + start), take(v, k_order + start)
-        runs = describe_runs(q[:, video], video_k, video_v, plan.run, scale, dropped=not plan.has_tail)
+        moments = sample_moments(q[:, video], k[:, video])
+        q_order, k_order = (order + start for order in order_tokens(plan, q[:, video], k[:, video], moments))
+        video_k, video_v = take(k, k_order), take(v, k_order)
+        runs = describe_runs(video_k, video_v, moments, plan.run, scale, dropped=not plan.has_tail)
         keys = Keys(video_k, video_v, text, runs.tail if plan.has_tail else None, plan.block_shape, scale)
         # Select, attend and merge.
-        if (done := _attend_rows(plan, q, q_order + start, keys, runs, out)) is None:
+        if (done := _attend_rows(plan, q, q_order, keys, runs, out)) is None:
             return None
         if text is not None:  # text queries attend exactly to everything
             text_out = plan.backend.dense(text_q, k[None], v[None], scale)[0]
             out[:, : video.start], out[:, video.stop :] = text_out[:, :start], text_out[:, start:]
         density, mask, frame = done
-        return Report(density, sampled_error(plan.backend, q, k, v, out, q_order + start, scale), mask, frame)
+        return Report(density, sampled_error(plan.backend, q, k, v, out, q_order, scale), mask, frame)
 
 
 def _attend_rows(

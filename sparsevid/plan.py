@@ -1,13 +1,13 @@
-"""Settles every "auto" for one sequence, before any tensor is touched."""
+"""Settles every "auto" for one sequence, and so makes its plan."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 
 from torch import Tensor
 
-from .masks.budget import Budget, check_frame_fits, kept_share, plan_budget
+from .masks.budget import check_frame_fits, kept_share, plan_budget
 from .masks.frame import Frame, Grid, auto_frame
+from .masks.plan import Plan
 from .ops.backend import Backend
 from .ops.problem import BlockShape
 from .ops.registry import choose_backend
@@ -16,19 +16,6 @@ from .settings import Settings
 
 MAX_TOKENS = 2**24  # token indices are sorted as fp32
 WIDE_BLOCK = 128  # keys: the narrowest that every back end takes
-
-
-@dataclass(frozen=True)
-class Plan:
-    backend: Backend
-    grid: Grid
-    block_shape: BlockShape
-    budget: Budget  # with a tolerance, the least that a call may keep
-    tolerance: float | None
-    order: str
-    ranking: str
-    run: int  # keys per centroid
-    has_tail: bool
 
 
 def backend_for(settings: Settings, q: Tensor) -> Backend | None:

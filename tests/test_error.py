@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sparsevid import sparse_attention
+from sparsevid.masks.moments import sample_moments
 from sparsevid.masks.runs import describe_runs
 from tests.support.calls import attend
 from tests.support.exact import clustered, covariances, exact_attention, randn, relative_error
@@ -41,7 +42,7 @@ def test_the_tail_s_correction_lowers_the_error(monkeypatch):
 def test_the_tail_s_covariances_are_those_within_the_runs():
     q, k, v = randn(3, 1, 2, 2000, 8) + 50
     v = v + 2 * k.roll(1, 3)
-    tail = describe_runs(q[0], k[0], v[0], 32, 0.01).tail
+    tail = describe_runs(k[0], v[0], sample_moments(q[0], k[0]), 32, 0.01).tail
     for ours, expected in zip(tail[3:], covariances(k, v, 32), strict=True):
         assert relative_error(ours, expected) < 0.05
 

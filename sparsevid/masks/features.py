@@ -4,39 +4,41 @@ import torch
 from torch import Tensor
 
 from ..ops.halving import FEATURES
-from .sampling import random_signs, second_moment, typical_sample
+from .moments import Moments
+from .sampling import random_signs
 
 NEWTON_STEPS = 18  # with 8 the weak directions fade, and the error rises by a tenth
 
 
-def content_features(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def content_features(q: Tensor, k: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
     """fp32 [heads, tokens, FEATURES] for the queries and for the keys: each on its main directions.
 
     Two queries are as far apart as their logits are. For two keys, their plain distance counts as much again, since
     keys that lie close also have similar values.
     """
-    queries, keys = typical_sample(q), typical_sample(k)
-    keys = keys - keys.mean(1, keepdim=True)
-    balance = _channel_balance(queries, keys)
-    queries, keys = queries / balance, keys * balance
-    identity = torch.eye(q.shape[-1], dtype=torch.float32, device=q.device)
-    query_metric = _unit_trace(second_moment(keys))
-    key_metric = _unit_trace(second_moment(queries)) + identity / len(identity)
-    samples = torch.cat([queries - queries.mean(1, keepdim=True), keys])
-    for_queries, for_keys = _main_directions(samples, torch.cat([query_metric, key_metric])).chunk(2)
-    return _project(q, for_queries / balance.mT), _project(k, for_keys * balance.mT)
+    balance = _channel_balance(moments)
+    both_sides = balance * balance.mT
+    of_queries, of_keys = (
+        _unit_trace(x) for x in (moments.query_covariance / both_sides, moments.key_covariance * both_sides)
+    )
+    plain_distance = torch.eye(q.shape[-1], dtype=torch.float32, device=q.device) / q.shape[-1]
+    key_metric = _unit_trace(moments.query_moment / both_sides) + plain_distance
+    directions = _main_directions(torch.cat([of_queries, of_keys]), torch.cat([of_keys, key_metric]))
+    for_queries, for_keys = directions.chunk(2)
+    return _project(q, for_queries / balance), _project(k, for_keys * balance)
 
 
-def _channel_balance(queries: Tensor, keys: Tensor) -> Tensor:
-    """[heads, 1, dim]. Keys times this and queries over it give the same logits, with no outlier channel in either."""
-    query_power, key_power = (x.square().mean(1, keepdim=True).clamp(min=1e-12) for x in (queries, keys))
-    return (query_power / key_power).sqrt().sqrt()
+def _channel_balance(moments: Moments) -> Tensor:
+    """[heads, dim, 1]. Keys times this and queries over it give the same logits, with no outlier channel in either."""
+    query_power, key_power = (
+        x.diagonal(dim1=1, dim2=2).clamp(min=1e-12) for x in (moments.query_moment, moments.key_covariance)
+    )
+    return (query_power / key_power).sqrt().sqrt()[..., None]
 
 
-def _main_directions(sample: Tensor, metric: Tensor) -> Tensor:
+def _main_directions(covariance: Tensor, metric: Tensor) -> Tensor:
     """[heads, dim, FEATURES], by two rounds of subspace iteration."""
-    covariance, dim = _unit_trace(second_moment(sample)), sample.shape[2]
-    basis = random_signs((dim, FEATURES), sample.device)
+    basis = random_signs((covariance.shape[1], FEATURES), covariance.device)
     for _ in range(2):
         basis = covariance @ (metric @ basis)
         basis = basis @ _inverse_root(basis.mT @ metric @ basis)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..ops.pooling import as_runs, group_means
 from ..ops.tail import Tail, estimate_dtype
-from .sampling import second_moment, spread_indices, typical_sample
+from .moments import Moments
+from .sampling import spread_indices
 
 SAMPLED_KEYS = 2048  # for the tail's covariances; all of 8192 keys lower the error by only 3%
 MAX_REACH = 15.0  # in logits; it keeps the scores within fp32's range
@@ -19,12 +20,12 @@ class Runs(NamedTuple):
     risk: Tensor  # [heads, runs]: the squared error of skipping a run, per unit of squared attention
 
 
-def describe_runs(q: Tensor, k: Tensor, v: Tensor, group: int, scale: float, *, dropped: bool = False) -> Runs:
-    """Tokens are [heads, tokens, dim], with `k` and `v` ordered. Skipped runs are `dropped`, or in the tail."""
+def describe_runs(k: Tensor, v: Tensor, moments: Moments, group: int, scale: float, *, dropped: bool = False) -> Runs:
+    """Tokens are [heads, tokens, dim], already ordered. Skipped runs are `dropped`, or in the tail."""
     mean_k, mean_v = (group_means(x, group, torch.float32) for x in (k, v))
     key_offsets = _offsets(k, mean_k, group)
     # How far each key's logit lies from its centroid's, as a mean square over the queries.
-    moment = (second_moment(typical_sample(q)) * scale**2).to(key_offsets.dtype)
+    moment = (moments.query_moment * scale**2).to(key_offsets.dtype)
     stray = (key_offsets.flatten(1, 2) @ moment).view_as(key_offsets).mul_(key_offsets).sum(-1, dtype=torch.float32)
     stray = stray.clamp(min=0)
     logit_spread = stray.mean(-1)

@@ -5,9 +5,6 @@ import functools
 import torch
 from torch import Tensor
 
-SAMPLE = 1024
-OUTLIER_LENGTH = 3.0  # times the mean
-
 
 @functools.lru_cache(maxsize=64)
 def spread_indices(length: int, count: int, device: torch.device, seed: int = 0) -> Tensor:
@@ -24,16 +21,3 @@ def random_signs(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """fp32 ±1."""
     bits = torch.randint(2, shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     return (2 * bits - 1).float().to(device)
-
-
-def typical_sample(x: Tensor) -> Tensor:
-    """fp32 [heads, up to SAMPLE, dim], with outliers drawn in, so that no one token decides a covariance."""
-    sample = x.index_select(1, spread_indices(x.shape[1], SAMPLE, x.device)).float().nan_to_num(0, 0, 0)
-    channel_size = sample.abs().mean(1, keepdim=True).clamp(min=1e-30)
-    length = torch.linalg.vector_norm(sample / channel_size, dim=-1, keepdim=True)
-    return sample * (OUTLIER_LENGTH * length.mean(1, keepdim=True) / length.clamp(min=1e-30)).clamp(max=1)
-
-
-def second_moment(sample: Tensor) -> Tensor:
-    """[heads, dim, dim]."""
-    return sample.mT @ sample / sample.shape[1]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..attention import Report, attend_sample
 from ..devices import synchronized_clock
-from ..plan import Plan, backend_for, make_plan
+from ..masks.plan import Plan
+from ..plan import backend_for, make_plan
 from ..settings import Settings
 from .layout import SampleLayout
 from .stats import Stats

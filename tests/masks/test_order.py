@@ -3,11 +3,13 @@ import math
 import pytest
 import torch
 
-from sparsevid.masks.budget import plan_budget
+from sparsevid import Settings
 from sparsevid.masks.frame import Frame
-from sparsevid.masks.order import order_tokens
+from sparsevid.masks.moments import sample_moments
+from sparsevid.masks.order import order_tokens, take
 from sparsevid.ops.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
 from sparsevid.ops.registry import REFERENCE
+from sparsevid.plan import make_plan
 from tests.support.exact import randn
 
 NO_FRAME = Frame()
@@ -25,8 +27,8 @@ def backend(request):
 @pytest.fixture
 def orders(backend):
     def both(name, q, k, grid, frame=NO_FRAME):
-        blocks = -(-math.prod(grid) // 128)
-        return order_tokens(backend, name, q, k, grid, (128, 128), 32, plan_budget(blocks, blocks, 1, frame))
+        plan = make_plan(Settings(0, frame, (128, 128), name), backend, grid, (0, 0))
+        return order_tokens(plan, q, k, sample_moments(q, k))
 
     return both
 
@@ -75,3 +77,10 @@ def test_the_native_order_is_the_reference_s(backend, tokens, features):
     points = randn(3, tokens + 9, features)[:, 9:] * torch.linspace(0.2, 2, features)
     ours, expected = (b.content_order(points, 128, 32).argsort(1) // 32 for b in (backend, REFERENCE))
     assert (ours != expected).float().mean() < 0.01
+
+
+def test_take_reads_every_layout():
+    x, indices = randn(3, 20, 3, 8), torch.tensor([[4, 0], [1, 1], [2, 6]])
+    layouts = (x[:, 3:12, 1], x[1, 2:].transpose(0, 1), x[:, :, 0, :5], x[:, :, 0, ::2], x[:1, :, 2].expand(3, -1, -1))
+    for view in layouts:
+        assert torch.equal(take(view, indices), torch.stack([head[i] for head, i in zip(view, indices, strict=True)]))

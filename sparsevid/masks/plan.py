@@ -1,0 +1,21 @@
+"""All that is settled about a sparse call before any tensor is touched."""
+
+from dataclasses import dataclass
+
+from ..ops.backend import Backend
+from ..ops.problem import BlockShape
+from .budget import Budget
+from .frame import Grid
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: Backend
+    grid: Grid
+    block_shape: BlockShape
+    budget: Budget  # with a tolerance, the least that a call may keep
+    tolerance: float | None
+    order: str
+    ranking: str
+    run: int  # keys per centroid
+    has_tail: bool
