@@ -56,9 +56,12 @@ def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tu
 
 
 def _auto_block_shape(settings: Settings, backend: Backend, tokens: int) -> BlockShape:
-    """The back end's own. Narrow blocks widen to hold the tail's runs, and for more keys than `sabi` could index."""
+    """The back end's own. Narrow blocks widen to hold the tail's runs, and for more keys than `sabi` could index.
+
+    With no tail they widen in full, since the plain method does worse on narrow ones.
+    """
     block_q, block_kv = backend.block_shape
-    run = 0 if settings.tail == "auto" else settings.tail
+    run = 0 if settings.tail == "auto" else settings.tail or WIDE_BLOCK
     while block_kv < WIDE_BLOCK and (block_kv < run or tokens > MAX_COLUMNS * block_kv):
         block_kv *= 2
     return block_q, block_kv

@@ -29,7 +29,7 @@ def test_plain_method_is_pooled_top_k():
     q, k, v = randn(3, 1, 2, 1024, 16)
     scores = q.unflatten(2, (8, 128)).mean(3) @ k.unflatten(2, (8, 128)).mean(3).mT
     mask = token_mask(scores >= scores.topk(2).values[..., -1:], (128, 128), 1024, 1024)
-    out = sparse_attention(q, k, v, grid=(4, 16, 16), sparsity=0.75, frame=NO_FRAME, block_shape=(128, 128), **PLAIN)
+    out = sparse_attention(q, k, v, grid=(4, 16, 16), sparsity=0.75, frame=NO_FRAME, **PLAIN)
     assert relative_error(out, exact_attention(q, k, v, mask)[0]) < 1e-5
 
 

@@ -100,8 +100,9 @@ def test_an_explicit_frame_holds_the_same_keys_on_a_cpu_as_on_a_gpu():
     assert plan((5, 11, 20), frame=(1, 1, 1, 0), block_shape=(128, 32)).budget.frame == (1, 1, 1, 0)
 
 
-def test_narrow_blocks_widen_for_a_long_tail_and_a_long_video():
+def test_narrow_blocks_widen_for_a_long_tail_no_tail_or_a_long_video():
     assert plan((8, 32, 32), tail=64).block_shape == (128, 64)
+    assert plan((8, 32, 32), tail=0).block_shape == (128, 128)
     assert plan((120, 256, 256)).block_shape == (128, 128)
 
 
