@@ -13,6 +13,7 @@
 namespace {
 constexpr int kLanes = 8, kPanelVectors = 2;
 #include "simd.h"
+#include "describe.h"
 #include "halve.h"
 #include "score.h"
 #include "tile.h"
@@ -22,6 +23,6 @@ constexpr int kLanes = 8, kPanelVectors = 2;
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx2 = {attend_tile, score_row, cut_part};
+const Kernels kAvx2 = {attend_tile, score_row, describe_run, cut_part};
 
 #endif

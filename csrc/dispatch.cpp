@@ -2,7 +2,6 @@
 #include <atomic>
 #include <exception>
 #include <future>
-#include <utility>
 
 #include "workspace.h"
 
@@ -61,23 +60,21 @@ void score(const Scoring& s, const Kernels& kernels, int threads) {
             [&](int64_t i, ScoringWorkspace& w) { kernels.score_row(s, i / rows, i % rows, w); });
 }
 
+void describe(const Describing& d, const Kernels& kernels, int threads) {
+  const int64_t runs = ceil_div(d.tokens, d.group);
+  share_out(d.heads * runs, threads, DescribingWorkspace(d),
+            [&](int64_t i, DescribingWorkspace& w) { kernels.describe_run(d, i / runs, i % runs, w); });
+}
+
 void halve(const Halving& h, const Kernels& kernels, int threads) {
-  std::vector<Part> next;
-  int64_t largest = 0;
-  const auto add = [&](int64_t head, int64_t start, int64_t size) {
-    const int64_t unit = size > h.block ? h.block : h.leaf;
-    if (size > h.leaf) next.push_back({head, start, size, ceil_div(size, unit) / 2 * unit});
-    largest = std::max(largest, size);
-  };
-  for (int64_t head = 0; head < h.heads; ++head) add(head, 0, h.tokens);
-  while (!next.empty()) {
-    const std::vector<Part> parts = std::exchange(next, {});
-    share_out(parts.size(), threads, HalvingWorkspace(std::exchange(largest, 0)),
-              [&](int64_t i, HalvingWorkspace& w) { kernels.cut_part(h, parts[i], w); });
-    for (const Part& part : parts) {
-      add(part.head, part.start, part.cut);
-      add(part.head, part.start + part.cut, part.size - part.cut);
-    }
+  for (int64_t level = 0, first = 0; level < h.levels; first = h.ends[level++]) {
+    const int64_t count = h.ends[level] - first, *parts = h.parts + 4 * first;
+    int64_t largest = 0;
+    for (int64_t i = 0; i < count; ++i) largest = std::max(largest, parts[4 * i + 1]);
+    share_out(h.heads * count, threads, HalvingWorkspace(largest), [&](int64_t i, HalvingWorkspace& w) {
+      const int64_t* part = parts + 4 * (i % count);
+      kernels.cut_part(h, {i / count, part[0], part[1], part[2], part[3]}, w);
+    });
   }
 }
 
@@ -99,3 +96,6 @@ EXPORT bool sparsevid_supports(const char* isa) { return kernels_for(isa) != nul
 EXPORT bool sparsevid_attend(const Problem* p, const char* isa, int threads) { return guarded(attend, p, isa, threads); }
 EXPORT bool sparsevid_score(const Scoring* s, const char* isa, int threads) { return guarded(score, s, isa, threads); }
 EXPORT bool sparsevid_halve(const Halving* h, const char* isa, int threads) { return guarded(halve, h, isa, threads); }
+EXPORT bool sparsevid_describe(const Describing* d, const char* isa, int threads) {
+  return guarded(describe, d, isa, threads);
+}

@@ -16,7 +16,7 @@ class Cut {
         part(part),
         w(workspace),
         members(h.order + part.head * h.tokens + part.start),
-        count(std::min(part.size, std::clamp<int64_t>(part.size / 4, kMinSample, kMaxSample))),
+        count(part.sampled),
         vectors(ceil_div(count, kLanes)),
         sample(reinterpret_cast<Vec*>(w.sample.data())),
         position(reinterpret_cast<Vec*>(w.position.data())),
@@ -29,7 +29,7 @@ class Cut {
   }
 
  private:
-  const float* point(int64_t member) const { return h.points + part.head * h.head_stride + member * kFeatures; }
+  const float* point(int64_t member) const { return h.points + (part.head * h.tokens + member) * kFeatures; }
 
   void load_sample() {
     float mean[kFeatures] = {}, farthest = -1;

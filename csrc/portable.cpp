@@ -8,9 +8,10 @@ constexpr int kLanes = 4, kPanelVectors = 4;  // 32 vector registers
 constexpr int kLanes = 4, kPanelVectors = 2;
 #endif
 #include "simd.h"
+#include "describe.h"
 #include "halve.h"
 #include "score.h"
 #include "tile.h"
 }  // namespace
 
-const Kernels kPortable = {attend_tile, score_row, cut_part};
+const Kernels kPortable = {attend_tile, score_row, describe_run, cut_part};

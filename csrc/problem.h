@@ -11,9 +11,18 @@ struct TensorView {
   int64_t batch_stride, head_stride, token_stride;
 };
 
+// Each head's tokens, [heads, count]. Without data, they are in their own order.
+struct Order {
+  const int64_t* data;
+  int64_t head_stride;
+
+  int64_t token(int64_t head, int64_t place) const { return data ? data[head * head_stride + place] : place; }
+};
+
 struct Problem {
   TensorView q, k, v, extra_k, extra_v;  // of `dtype`
   TensorView out;                        // fp32
+  Order q_order;                         // where the queries and their outputs lie
   float* lse;                            // [batch, heads, queries]
   const uint16_t* sabi;                  // [batch, heads, rows, sabi_width]
   const float* extra_bias;               // [extras], added to the logit
@@ -31,17 +40,29 @@ struct Problem {
 // Each query's softmax over the centroids, squared and summed over its row of `block_q` queries.
 struct Scoring {
   TensorView q;            // one sample, of `dtype`
+  Order order;
   const float* centroids;  // [heads, runs, dim], already scaled
   float* out;              // [heads, rows, runs]
   int64_t heads, queries, runs, dim, block_q, dtype;
+};
+
+// As Stages.run_statistics in sparsevid/ops/stages.py.
+struct Describing {
+  TensorView k, v;  // one sample, of `dtype`
+  Order order;
+  const float* moment;                  // [heads, dim, dim], symmetric
+  float *mean_k, *mean_v;               // [heads, runs, dim]
+  float *stray, *reach, *value_power;  // [heads, runs]
+  int64_t heads, tokens, dim, group, dtype;
 };
 
 constexpr int kFeatures = 32;
 
 // Orders each head's points by cutting them in half, again and again.
 struct Halving {
-  const float* points;  // [heads, tokens, kFeatures], dense but for the heads
-  int64_t* order;       // [heads, tokens]: a shuffle on entry
-  int64_t head_stride, heads, tokens;
-  int64_t block, leaf;  // cuts fall on block borders, and inside a block on leaf borders
+  const float* points;   // [heads, tokens, kFeatures]
+  int64_t* order;        // [heads, tokens]: a shuffle on entry
+  const int64_t* parts;  // [count, 4]: each as Part in sparsevid/ops/parts.py, level after level
+  const int64_t* ends;   // [levels]: where each level's parts end
+  int64_t heads, tokens, levels;
 };

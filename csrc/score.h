@@ -7,7 +7,7 @@ ALWAYS_INLINE void load_panel(const Scoring& s, int64_t head, int64_t first, int
   const int64_t element_bytes = s.dtype == kFloat32 ? 4 : 2;
   std::fill_n(w.q.data(), s.dim * kPanelQueries, 0.f);
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t offset = head * s.q.head_stride + (first + i) * s.q.token_stride;
+    const int64_t offset = head * s.q.head_stride + s.order.token(head, first + i) * s.q.token_stride;
     widen(static_cast<char*>(s.q.data) + offset * element_bytes, s.dtype, s.dim, w.token.data());
     for (int64_t d = 0; d < s.dim; ++d) w.q.data()[d * kPanelQueries + i] = w.token.data()[d] * float(1 / kLn2);
   }

@@ -55,6 +55,8 @@ class TileAttention {
            (tile.batch * t.batch_stride + tile.head * t.head_stride + index * t.token_stride) * bytes;
   }
 
+  int64_t query_token(int64_t query) const { return p.q_order.token(tile.head, tile.first_query + query); }
+
   const char* key_row(const TensorView& real, const TensorView& extra, int64_t key) const {
     return key < p.keys ? token(real, key, element_bytes) : token(extra, key - p.keys, element_bytes);
   }
@@ -71,7 +73,7 @@ class TileAttention {
     const float to_base2 = p.scale / kLn2;
     float* row = w.k.data();
     for (int64_t i = 0; i < tile.queries; ++i) {
-      widen(token(p.q, tile.first_query + i, element_bytes), p.dtype, p.dim, row);
+      widen(token(p.q, query_token(i), element_bytes), p.dtype, p.dim, row);
       float* lane = w.q.data() + lane_of(i);
       for (int64_t d = 0; d < p.dim; ++d) lane[d * kPanelQueries] = row[d] * to_base2;
     }
@@ -142,7 +144,7 @@ class TileAttention {
     for (int64_t i = 0; i < tile.queries; ++i) {
       const float total = w.total.data()[i], share = visible.all ? 1 / total : 0.f;
       const float* lane = w.out.data() + lane_of(i);
-      float* row = reinterpret_cast<float*>(token(p.out, tile.first_query + i, sizeof(float)));
+      float* row = reinterpret_cast<float*>(token(p.out, query_token(i), sizeof(float)));
       for (int64_t d = 0; d < p.dim; ++d) row[d] = lane[d * kPanelQueries] * share;
       lse[i] = w.peak.data()[i] * kLn2 + std::log(total);
     }

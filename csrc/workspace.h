@@ -87,13 +87,30 @@ struct ScoringWorkspace {
   AlignedFloats token, q, weights, sums;
 };
 
-// As in sparsevid/ops/halving.py.
-constexpr int kMinSample = 64, kMaxSample = 512, kTwoMeansSteps = 4;
+constexpr float kMaxReach = 15;  // as in sparsevid/ops/stages.py
+
+// One per thread.
+struct DescribingWorkspace {
+  explicit DescribingWorkspace(const Describing& d)
+      : width(ceil_div(d.dim, kWidestPanel) * kWidestPanel),
+        keys(d.group * width),
+        value(width),
+        moment(d.dim * width),
+        products(d.group * kWidestPanel),
+        strays(d.group * kLineFloats) {}
+
+  int64_t width;      // of a row, with zeros after its features
+  int64_t head = -1;  // whose moment is loaded
+  AlignedFloats keys, value, moment, products, strays;
+};
+
+// As in sparsevid/ops/halving.py and parts.py.
+constexpr int kMaxSample = 512, kTwoMeansSteps = 4;
 constexpr float kSharpness = 3, kDamping = 0.1f;
 
 // A stretch of one head's order, to be cut after its `cut` lowest members.
 struct Part {
-  int64_t head, start, size, cut;
+  int64_t head, start, size, cut, sampled;
 };
 
 // One per thread.
@@ -115,6 +132,7 @@ struct HalvingWorkspace {
 struct Kernels {
   void (*attend_tile)(const Problem&, const Tile&, Workspace&);
   void (*score_row)(const Scoring&, int64_t head, int64_t row, ScoringWorkspace&);
+  void (*describe_run)(const Describing&, int64_t head, int64_t run, DescribingWorkspace&);
   void (*cut_part)(const Halving&, const Part&, HalvingWorkspace&);
 };
 extern const Kernels kAvx512, kAvx2, kPortable;

@@ -17,6 +17,7 @@ from sparsevid.tables import format_table
 
 TABLES = {
     "rivals": lambda layers: tables.errors(layers, methods.rivals()),
+    "devices": lambda layers: tables.errors(layers, {n: methods.ours(**s) for n, s in methods.DEVICES.items()}),
     "settings": lambda layers: tables.errors(layers, {n: methods.ours(**s) for n, s in methods.VARIANTS.items()}),
     "bias": lambda layers: tables.frame_bias(layers, methods.rivals()),
     "measured": tables.measured_error,

@@ -2,8 +2,9 @@
 
     python pipelines/gpu_check.py OUTPUT_FOLDER
 
-It needs torch, triton and pytest. Each part writes its own file, and is stopped at its own time limit, so the
-whole takes under eight minutes and a part that fails does not lose the others.
+It needs torch, triton and pytest, and uses cuDNN's frontend and the rivals if they are installed. The most valuable
+part comes first. Each writes its own file, and is stopped at its own time limit, so the whole takes under eight
+minutes and a part that fails does not lose the others.
 """
 
 import argparse
@@ -12,16 +13,25 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-TESTS = ["-m", "pytest", "-q", "-m", "gpu", "tests/ops/test_triton.py", "tests/ops/test_varlen.py"]
-TEST_SECONDS = 150
-# (suite, tokens, seconds allowed)
-BENCHMARKS = (
-    ("kernel", 118806, 70),
-    ("kernel", 32760, 55),
-    ("attention", 118806, 40),
-    ("attention", 32760, 35),
-    ("tiles", 32760, 120),
+WAN, HUNYUAN = ("--tokens", "32760", "--heads", "12"), ("--tokens", "118806", "--heads", "24", "--rounds", "3")
+# (name, seconds allowed, the arguments of `sparsevid bench` or the test files)
+PARTS = (
+    ("attention-32760", 65, ("attention", *WAN)),  # it also compiles and self-checks the default path
+    ("attention-118806", 30, ("attention", *HUNYUAN)),
+    ("tests", 130, ("test_triton_stages.py", "test_triton.py", "test_speedup.py", "test_cudnn.py", "test_varlen.py")),
+    ("tiles-32760", 95, ("tiles", *WAN, "--sparsity", "0.8")),
+    ("int8-118806", 30, ("attention", *HUNYUAN, "--precision", "int8")),
+    ("triton-118806", 30, ("attention", *HUNYUAN, "--backend", "triton")),
+    ("attention-16384", 25, ("attention", "--tokens", "16384", "--heads", "12")),  # for min_tokens
+    ("kernel-118806", 60, ("kernel", *HUNYUAN, "--sparsity", "0.5", "0.9")),
 )
+
+
+def command(name: str, arguments: tuple[str, ...], output: Path) -> list[str]:
+    if name == "tests":
+        files = [str(next((ROOT / "tests").rglob(file))) for file in arguments]
+        return ["-m", "pytest", "-q", "-m", "gpu", f"--junitxml={output / 'tests.xml'}", *files]
+    return ["-m", "sparsevid", "bench", *arguments, "--device", "cuda", "--csv", str(output / f"{name}.csv")]
 
 
 def run(arguments: list[str], seconds: int) -> bool:
@@ -42,10 +52,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("torch sees no CUDA GPU")
     output.mkdir(parents=True, exist_ok=True)
-    passed = [run([*TESTS, f"--junitxml={output / 'tests.xml'}"], TEST_SECONDS)]
-    for suite, tokens, seconds in BENCHMARKS:
-        size = ["--tokens", str(tokens), "--sparsity", "0.5", "0.9", "--csv", str(output / f"{suite}-{tokens}.csv")]
-        passed.append(run(["-m", "sparsevid", "bench", suite, "--device", "cuda", *size], seconds))
+    passed = [run(command(name, arguments, output), seconds) for name, seconds, arguments in PARTS]
     return 0 if all(passed) else 1
 
 

@@ -7,23 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .error import sampled_error
+from .error import probe_tokens, relative_error
 from .masks.frame import Frame, Grid
 from .masks.moments import sample_moments
-from .masks.order import order_tokens, put_back, take
+from .masks.order import order_tokens
 from .masks.plan import Plan
 from .masks.runs import Runs, describe_runs
 from .masks.scores import error_scores, pooled_scores
 from .masks.select import best_in_each_row, best_overall
 from .masks.tolerance import budget_for
 from .masks.trial import Keys
+from .ops.autocast import without_autocast
+from .ops.backend import Backend
 from .ops.checks import are_counts, check_qkv, is_count
-from .ops.problem import KeysValues, Problem
-from .ops.sabi import block_count, sabi_from_mask
+from .ops.gather import take
+from .ops.problem import KeysValues, Orders, Problem
+from .ops.sabi import block_count
 from .plan import backend_for, make_plan
 from .settings import SCHEDULE_NAMES, Settings
-
-MAX_SCORES = 2**24  # at a time
 
 
 class Report(NamedTuple):
@@ -41,58 +42,68 @@ def attend_sample(plan: Plan, q: Tensor, k: Tensor, v: Tensor, start: int, scale
     Returns None, and leaves `out` to a dense kernel, if the plan's tolerance needs nearly every block.
     """
     video = slice(start, start + math.prod(plan.grid))
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device):
         # Split.
         text_q, text_k, text_v = (torch.cat([x[:, : video.start], x[:, video.stop :]], 1)[None] for x in (q, k, v))
         text = KeysValues(text_k, text_v) if text_q.shape[2] else None
+        video_q, video_k, video_v = q[:, video], k[:, video], v[:, video]
         # Order.
-        moments = sample_moments(q[:, video], k[:, video])
-        q_order, k_order = (order + start for order in order_tokens(plan, q[:, video], k[:, video], moments))
-        video_k, video_v = take(k, k_order), take(v, k_order)
-        runs = describe_runs(video_k, video_v, moments, plan.run, scale, dropped=not plan.has_tail)
-        keys = Keys(video_k, video_v, text, runs.tail if plan.has_tail else None, plan.block_shape, scale)
+        moments, stages = sample_moments(video_q, video_k), plan.backend.stages
+        q_order, k_order = order_tokens(plan, video_q, video_k, moments)
+        runs = describe_runs(stages, video_k, video_v, k_order, moments, plan.run, scale, dropped=not plan.has_tail)
+        keys = Keys(video_k, video_v, k_order, text, runs.tail if plan.has_tail else None, plan.block_shape, scale)
         # Select, attend and merge.
-        if (done := _attend_rows(plan, q, q_order, keys, runs, out)) is None:
+        if (done := _attend_rows(plan, video_q, q_order, keys, runs, out[:, video])) is None:
             return None
-        if text is not None:  # text queries attend exactly to everything
-            text_out = plan.backend.dense(text_q, k[None], v[None], scale)[0]
-            out[:, : video.start], out[:, video.stop :] = text_out[:, :start], text_out[:, start:]
         density, mask, frame = done
-        return Report(density, sampled_error(plan.backend, q, k, v, out, q_order, scale), mask, frame)
+        error = _attend_exactly(plan.backend, text_q[0], probe_tokens(q_order) + start, (q, k, v), video, scale, out)
+        return Report(density, error, mask, frame)
+
+
+def _attend_exactly(
+    backend: Backend, text_q: Tensor, probes: Tensor, qkv: tuple[Tensor, ...], video: slice, scale: float, out: Tensor
+) -> Tensor:
+    """Fills in the text queries, and returns the error that `out` has at the `probes`, in one pass over the keys."""
+    (q, k, v), after = qkv, text_q.shape[1] - video.start
+    exact = backend.dense(torch.cat([text_q, take(q, probes)], 1)[None], k[None], v[None], scale)[0]
+    out[:, : video.start], out[:, video.stop :], at_probes = exact.split([video.start, after, probes.shape[1]], 1)
+    return relative_error(take(out, probes), at_probes)
 
 
 def _attend_rows(
     plan: Plan, q: Tensor, q_order: Tensor, keys: Keys, runs: Runs, out: Tensor
 ) -> tuple[float, Tensor, Frame] | None:
     """In chunks of every nth row. Each is a fair sample of the rows, so each can share out its own budget."""
-    budget, block_q = plan.budget, plan.block_shape[0]
-    chunks = min(block_count(len(q) * budget.rows * runs.risk.shape[1], MAX_SCORES), budget.rows)
+    budget, backend, block_q = plan.budget, plan.backend, plan.block_shape[0]
+    chunks = min(block_count(len(q) * budget.rows * budget.columns, backend.max_scores), budget.rows)
     kept_rows = 0.0
     for chunk in range(chunks):
-        tokens = _rows_of(q_order, block_q, chunk, chunks)
-        queries = take(q, tokens)
+        orders = Orders(_rows_of(q_order, block_q, chunk, chunks), keys.order)
         # Select.
         if plan.ranking == "pooled":
-            scores, select = pooled_scores(queries, keys.k, plan.block_shape, keys.scale), best_in_each_row
+            scores = pooled_scores(q, keys.k, orders, plan.block_shape, keys.scale)
+            kept, spent = best_in_each_row(scores, budget.chunk(chunk, chunks))
         else:
-            scores, select = error_scores(plan.backend, queries, runs, plan.block_shape), best_overall
-        if plan.tolerance is not None and chunk == 0:
-            if (needed := budget_for(plan.tolerance, queries, keys, scores, budget.chunk(0, chunks))) is None:
-                return None
-            budget = budget.with_free(needed.free)
-        kept, spent = select(scores, budget.chunk(chunk, chunks))
+            scores = error_scores(backend.stages, q, orders.q, runs, plan.block_shape)
+            if plan.tolerance is not None and chunk == 0:
+                if (needed := budget_for(plan.tolerance, q, orders.q, keys, scores, budget.chunk(0, chunks))) is None:
+                    return None
+                budget = budget.with_free(needed.free)
+            kept, spent = best_overall(backend.stages, scores, budget.chunk(chunk, chunks))
+        del scores
         kept_rows += spent.density * spent.rows
         if chunk == 0:
             mask, frame = kept[0], spent.frame
         # Attend to the kept blocks, the text and the tail, which the back end merges by log-sum-exp.
-        tensors = queries[None], keys.k[None], keys.v[None], sabi_from_mask(kept[None])
-        attended, _ = plan.backend.attend(Problem(*tensors, plan.block_shape, keys.scale, keys.text, keys.tail))
-        put_back(attended[0], tokens, out)
+        tensors = q[None], keys.k[None], keys.v[None], backend.stages.sabi(kept[None])
+        backend.attend_ordered(Problem(*tensors, plan.block_shape, keys.scale, keys.text, keys.tail), orders, out)
     return kept_rows / budget.rows, mask, frame
 
 
 def _rows_of(order: Tensor, block: int, first: int, step: int) -> Tensor:
     """The part of [heads, tokens] that lies in every `step`th row of `block` tokens, from row `first` on."""
+    if step == 1:
+        return order
     whole = order.shape[1] // block
     rows = order[:, : whole * block].unflatten(1, (whole, block))[:, first::step].flatten(1)
     return torch.cat([rows, order[:, whole * block :]], 1) if whole % step == first else rows
@@ -116,8 +127,8 @@ def sparse_attention(
 
     The video is the row-major `grid` of (frames, height, width) tokens from `video_start` on; any other
     tokens are text. `conditioning` counts the leading and trailing latent frames that are given images.
-    Give a `sparsity`, or a `tolerance` for the relative error. `settings` are block_shape, order, ranking, tail and
-    backend. It runs dense where there is no kernel, and where the tolerance needs nearly every block.
+    Give a `sparsity`, or a `tolerance` for the relative error. `settings` are block_shape, order, ranking, tail,
+    precision and backend. It runs dense where there is no kernel, and where the tolerance needs nearly every block.
     """
     check_qkv(q, k, v)
     if not are_counts(grid, 3, least=1):
@@ -138,6 +149,6 @@ def sparse_attention(
     out = torch.empty_like(q)
     for i in range(len(q)):
         if not (plan and attend_sample(plan, q[i], k[i], v[i], video_start, scale, out[i])):
-            with torch.autocast(q.device.type, enabled=False):
+            with without_autocast(q.device):
                 out[i] = scaled_dot_product_attention(q[i, None], k[i, None], v[i, None], scale=scale)[0]
     return out

@@ -20,7 +20,7 @@ WIDE_BLOCK = 128  # keys: the narrowest that every back end takes
 
 def backend_for(settings: Settings, q: Tensor) -> Backend | None:
     block_shape = None if settings.block_shape == "auto" else settings.block_shape
-    return choose_backend(settings.backend, q.device, q.dtype, q.shape[-1], block_shape)
+    return choose_backend(settings.backend, q.device, q.dtype, q.shape[-1], block_shape, settings.precision)
 
 
 def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tuple[int, int]) -> Plan:
@@ -41,14 +41,13 @@ def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tu
         if settings.sparsity is not None:
             check_frame_fits(rows, block_count(tokens, unit), settings.sparsity, Frame(*settings.frame))
         frame = Frame(*settings.frame).in_narrower_columns(tokens, unit, block_shape[1])
-    best_order = "content" if tokens >= backend.min_content_tokens else "tiles"
     return Plan(
         backend=backend,
         grid=grid,
         block_shape=block_shape,
         budget=plan_budget(rows, columns, share, frame, elastic=settings.frame == "auto"),
         tolerance=settings.tolerance,
-        order=best_order if settings.order == "auto" else settings.order,
+        order="content" if settings.order == "auto" else settings.order,
         ranking=settings.ranking,
         run=min(backend.tail_group if settings.tail in ("auto", 0) else int(settings.tail), block_shape[1]),
         has_tail=settings.tail != 0,

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from .masks.order import ORDERS
 from .masks.scores import RANKINGS
 from .masks.select import check_sparsity
+from .ops.backend import PRECISIONS
 from .ops.checks import are_counts, is_count
 from .ops.registry import BACKENDS
 
@@ -36,6 +37,7 @@ class Settings:
     dense_layers: int = 1
     min_tokens: int | Auto = "auto"
     tolerance: float | None = None
+    precision: str = "auto"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -44,6 +46,7 @@ class Settings:
         self._check_aim()
         check_choice("order", self.order, ("auto", *ORDERS))
         check_choice("ranking", self.ranking, RANKINGS)
+        check_choice("precision", self.precision, ("auto", *PRECISIONS))
         check_choice("backend", self.backend, ("auto", *BACKENDS))
         self._require("frame", are_counts(self.frame, 4), "four block counts (L, R, T, B)")
         sizes_fit = are_counts(self.block_shape, 2) and all(size in BLOCK_SIZES for size in self.block_shape)

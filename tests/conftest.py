@@ -18,7 +18,7 @@ def _inference():
 @pytest.fixture
 def fresh_registry():
     """Back ends are chosen and checked once per process; this forgets those verdicts."""
-    caches = (registry.choose_backend, registry.why_unusable, varlen._self_check)
+    caches = (registry.choose_backend, varlen._self_check)
     for cache in caches:
         cache.cache_clear()
     yield

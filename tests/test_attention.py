@@ -87,7 +87,7 @@ def test_chunks_keep_the_frame_the_density_and_the_error(monkeypatch, limit):
     q, k, v = clustered(16 * 250 + 7)
     exact, settings = exact_attention(q, k, v)[0], {"grid": (16, 10, 25), "sparsity": 0.5, "conditioning": (1, 1)}
     whole, whole_stats = attend(q, k, v, **settings)
-    monkeypatch.setattr("sparsevid.attention.MAX_SCORES", limit)
+    monkeypatch.setattr("sparsevid.ops.backend.Backend.max_scores", limit)
     out, stats = attend(q, k, v, **settings)
     for rows in (slice(250), slice(15 * 250, None)):
         assert relative_error(out[:, :, rows], exact[:, :, rows]) < 1e-5
@@ -100,7 +100,7 @@ def test_masks_never_exist_whole():
     script = """
 import re, torch, sparsevid
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-sparsevid.attention.MAX_SCORES = 2**19
+sparsevid.ops.backend.Backend.max_scores = 2**19
 q, k, v = torch.randn(3, 1, 1, 2**18, 2)
 settings = {"sparsity": 0.999, "block_shape": (32, 32), "order": "raster", "tail": 0}
 sparsevid.sparse_attention(q[:, :, :1024], k[:, :, :1024], v[:, :, :1024], grid=(1, 32, 32), **settings)

@@ -6,6 +6,7 @@ import torch
 from sparsevid import sparse_attention
 from sparsevid.masks.moments import sample_moments
 from sparsevid.masks.runs import describe_runs
+from sparsevid.ops.stages import Stages
 from tests.support.calls import attend
 from tests.support.exact import clustered, covariances, exact_attention, randn, relative_error
 
@@ -42,20 +43,25 @@ def test_the_tail_s_correction_lowers_the_error(monkeypatch):
 def test_the_tail_s_covariances_are_those_within_the_runs():
     q, k, v = randn(3, 1, 2, 2000, 8) + 50
     v = v + 2 * k.roll(1, 3)
-    tail = describe_runs(k[0], v[0], sample_moments(q[0], k[0]), 32, 0.01).tail
+    tail = describe_runs(
+        Stages(), k[0], v[0], torch.arange(2000).expand(2, -1), sample_moments(q[0], k[0]), 32, 0.01
+    ).tail
     for ours, expected in zip(tail[3:], covariances(k, v, 32), strict=True):
         assert relative_error(ours, expected) < 0.05
 
 
 @pytest.mark.parametrize("length", [32, 3200])
 @pytest.mark.parametrize("share", [1, 0.1])
-def test_an_outlier_key(length, share):
+@pytest.mark.parametrize(
+    "blocks", [{}, {"block_shape": (128, 128), "tail": 64}, {"block_shape": (128, 256), "tail": 128}]
+)
+def test_an_outlier_key(length, share, blocks):
     """Whether all queries lean towards it, or only some."""
     (q, k, v), direction = clustered(4096, dim=64, centres=64), torch.nn.functional.normalize(randn(64, seed=5), dim=0)
     q[:, :, : int(4096 * share)] += 3 * direction
-    usual = error_of(q, k, v, 0.5)
+    usual = error_of(q, k, v, 0.5, **blocks)
     k[:, :, 3000] = length * direction
-    assert error_of(q, k, v, 0.5) < 1.5 * usual
+    assert error_of(q, k, v, 0.5, **blocks) < 1.5 * usual
 
 
 @pytest.mark.parametrize("factor", [10, 1000])
@@ -85,7 +91,7 @@ def test_a_large_mean_key():
 def test_an_accelerator_s_bf16_estimates_leave_the_same_error(monkeypatch):
     q, k, v = (x.bfloat16() for x in smooth())
     in_fp32 = error_of(q, k, v, backend="reference")
-    for module in ("masks.runs", "ops.backend", "ops.tail"):
+    for module in ("ops.halving", "ops.stages", "ops.tail"):
         monkeypatch.setattr(f"sparsevid.{module}.estimate_dtype", lambda _: torch.bfloat16)
     assert in_fp32 != error_of(q, k, v, backend="reference") < 1.1 * in_fp32
 
@@ -110,7 +116,7 @@ def test_a_tolerance_is_met_and_spent(tolerance, settings):
 
 
 def test_a_tolerance_holds_across_chunks(monkeypatch):
-    monkeypatch.setattr("sparsevid.attention.MAX_SCORES", 3000)
+    monkeypatch.setattr("sparsevid.ops.backend.Backend.max_scores", 3000)
     monkeypatch.setattr("sparsevid.masks.trial.CACHED_LOGITS", 1)
     assert 0.6 < error_of(*smooth(), None, tolerance=0.03) / 0.03 < 1.3
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsevid import sparse_attention
+from sparsevid.ops.registry import BACKENDS
 
 from .layers import Layer
 
@@ -20,11 +21,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "ranking pooled": {"ranking": "pooled"},
     "no tail": {"tail": 0},
     "order tiles": {"order": "tiles"},
-    "128x128, tail 64": {"block_shape": (128, 128), "tail": 64},
-    "128x128, tail 64, tiles": {"block_shape": (128, 128), "tail": 64, "order": "tiles"},
-    "128x256, tail 128": {"block_shape": (128, 256), "tail": 128},
     "128x512, tail 128": {"block_shape": (128, 512), "tail": 128},
-    "128x512, tail 128, tiles": {"block_shape": (128, 512), "tail": 128, "order": "tiles"},
+}
+# The accelerators' defaults, on the CPU. Only the reference computes int8 scores there.
+_CUDA, _ASCEND = ({"block_shape": b.block_shape, "tail": b.tail_group} for b in (BACKENDS["triton"], BACKENDS["blitz"]))
+DEVICES: dict[str, dict[str, Any]] = {
+    "CUDA": _CUDA,
+    "CUDA, int8": {**_CUDA, "precision": "int8", "backend": "reference"},
+    "Ascend": _ASCEND,
 }
 
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparsevid import Settings
-from sparsevid.attention import attend_sample
+from sparsevid.attention import _attend_exactly, attend_sample
 from sparsevid.bench.timing import time_interleaved
-from sparsevid.error import sampled_error
 from sparsevid.masks.tolerance import budget_for
 from sparsevid.plan import backend_for, make_plan
 
@@ -96,5 +95,5 @@ def costs(layer: Layer, rounds: int = 5) -> Rows:
     dense = functools.partial(scaled_dot_product_attention, *layer[:3])
     seconds = time_interleaved({"dense": dense, "sparse": sparse}, layer.q.device, rounds)
     per_call = {entry.code: entry.totaltime / entry.callcount for entry in profile.getstats()}
-    steps = {"choosing": budget_for, "measuring": sampled_error}
+    steps = {"choosing": budget_for, "measuring": _attend_exactly}
     return [{"step": name, "% of dense": 100 * per_call[f.__code__] / seconds["dense"]} for name, f in steps.items()]

@@ -1,6 +1,9 @@
 """What the kernels are measured against."""
 
 import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from ..ops.backend import why_no_module
 from ..ops.problem import BlockShape
 from ..ops.sabi import PADDING, entries_of
 from .timing import Work, those_that_run
@@ -27,7 +31,36 @@ def dense_kernels(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Work]:
     if q.is_cuda:
         backends = {"dense cuDNN": SDPBackend.CUDNN_ATTENTION, "dense FlashAttention-2": SDPBackend.FLASH_ATTENTION}
         kernels |= those_that_run({name: functools.partial(forced, backend) for name, backend in backends.items()})
+        kernels |= installed_dense_kernels(q, k, v)
     return kernels
+
+
+def installed_dense_kernels(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Work]:
+    """Those of other packages. Each gets contiguous tensors in its own layout, made before the timing."""
+    kernels: dict[str, Work] = {}
+    if sage := _installed("sageattention", "sageattn"):
+        kernels["dense SageAttention"] = functools.partial(sage, q, k, v, tensor_layout="HND")
+    for version, module in ((3, "flash_attn_interface"), (4, "flash_attn.cute")):
+        if flash := _installed(module, "flash_attn_func"):
+            kernels[f"dense FlashAttention-{version}"] = functools.partial(flash, *_tokens_first(q, k, v))
+    return those_that_run(kernels)
+
+
+def sol_attn(q: Tensor, k: Tensor, v: Tensor, sparsities: tuple[float, ...]) -> dict[Any, Work]:
+    """comfy-kitchen's, in top-k mode, where it has a compiled kernel."""
+    is_available = _installed("comfy_kitchen", "sol_attn_is_available")
+    if not (is_available and is_available(q.device, q.shape[3])):
+        return {}
+    attend = functools.partial(importlib.import_module("comfy_kitchen").sol_attn, *_tokens_first(q, k, v))
+    return those_that_run({("Sol-Attn", s): functools.partial(attend, topk_ratio=1 - s) for s in sparsities})
+
+
+def _installed(module: str, function: str) -> Callable[..., Any] | None:
+    return None if why_no_module(module, "") else getattr(importlib.import_module(module), function, None)
+
+
+def _tokens_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2).contiguous() for x in tensors]
 
 
 def compiled_flex(q: Tensor, k: Tensor, v: Tensor, sabi: Tensor, block_shape: BlockShape) -> Work:

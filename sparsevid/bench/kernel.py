@@ -34,7 +34,7 @@ def bench_kernel(workload: Workload, flex: bool = True) -> list[dict[str, Any]]:
     for sparsity in workload.sparsities:
         sabi = workload.random_sabi(sparsity, backend.block_shape, Frame())
         sparse_flop[sparsity] = workload.dense_flop * density_of(sabi)
-        rivals[f"sparsevid {backend.name}", sparsity] = kernel_work(workload, qkv, sabi, backend.block_shape)
+        rivals[f"sparsevid {backend.label}", sparsity] = kernel_work(workload, qkv, sabi, backend.block_shape)
         if flex:
             flex_work = compiled_flex(qkv[0], qkv[1], qkv[2], sabi, backend.block_shape)
             rivals |= those_that_run({("FlexAttention", sparsity): flex_work})

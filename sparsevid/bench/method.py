@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from ..attention import sparse_attention
 from ..masks.frame import Frame, Grid
-from .baselines import dense_kernels
+from .baselines import dense_kernels, sol_attn
 from .kernel import kernel_work
 from .timing import Work, time_interleaved
 from .workload import Workload
@@ -25,31 +26,36 @@ def grid_of(tokens: int) -> Grid:
 
 
 def bench_attention(workload: Workload) -> list[dict[str, Any]]:
-    """With default settings, but for the order."""
+    """With default settings, but for the order; and Sol-Attn, where it is installed."""
     grid, backend = grid_of(workload.tokens), workload.kernel()
-    qkv = workload.qkv()
-    dense = dense_kernels(*qkv)
-    rivals: dict[Any, Work] = dict(dense)
+    q, k, v = workload.qkv()
+    dense, kernels, methods = dense_kernels(q, k, v), {}, {}
     for sparsity in workload.sparsities:
         sabi = workload.random_sabi(sparsity, backend.block_shape, Frame())
-        rivals["kernel", sparsity] = kernel_work(workload, qkv, sabi, backend.block_shape)
-        for order in ORDERS:
-            settings: dict[str, Any] = {"sparsity": sparsity, "order": order, "backend": workload.backend}
-            rivals[order, sparsity] = functools.partial(sparse_attention, *qkv, grid=grid, **settings)
+        kernels[sparsity] = kernel_work(workload, (q, k, v), sabi, backend.block_shape)
+    for order, sparsity in itertools.product(ORDERS, workload.sparsities):
+        settings: dict[str, Any] = {"order": order, "backend": workload.backend, "precision": workload.precision}
+        methods[order, sparsity] = functools.partial(
+            sparse_attention, q, k, v, grid=grid, sparsity=sparsity, **settings
+        )
+    others = sol_attn(q, k, v, workload.sparsities)
+    rivals: dict[Any, Work] = {**dense, **kernels, **methods, **others}
     seconds = time_interleaved(rivals, workload.device, workload.rounds)
-    baseline = min(seconds[name] for name in dense)
+    fastest = min(dense, key=seconds.__getitem__)
     return [
         {
-            "order": order,
+            "method": f"sparsevid, {name}" if name in ORDERS else name,
             "tokens": workload.tokens,
             "sparsity": sparsity,
-            "dense ms": baseline * 1000,
-            "ms": seconds[order, sparsity] * 1000,
-            "speed-up": baseline / seconds[order, sparsity],
-            "% of dense beyond the kernel": (seconds[order, sparsity] - seconds["kernel", sparsity]) / baseline * 100,
+            "against": fastest,
+            "dense ms": seconds[fastest] * 1000,
+            "ms": (time := seconds[name, sparsity]) * 1000,
+            "speed-up": seconds[fastest] / time,
+            "% of dense beyond the kernel": (time - seconds[sparsity]) / seconds[fastest] * 100
+            if name in ORDERS
+            else None,
         }
-        for order in ORDERS
-        for sparsity in workload.sparsities
+        for name, sparsity in (*methods, *others)
     ]
 
 
@@ -70,7 +76,10 @@ def bench_model(workload: Workload) -> list[dict[str, Any]]:
     timestep = torch.tensor([500], device=workload.device)
     inputs = latents.to(workload.device, workload.dtype), timestep, text.to(workload.device, workload.dtype)
     rivals: dict[float | None, Work] = {None: functools.partial(stock, *inputs)}
-    processors = {sparsity: BlitzProcessor(sparsity, backend=workload.backend) for sparsity in workload.sparsities}
+    processors = {
+        sparsity: BlitzProcessor(sparsity, backend=workload.backend, precision=workload.precision)
+        for sparsity in workload.sparsities
+    }
     for sparsity, processor in processors.items():
         model = copy.deepcopy(stock)
         model.set_attn_processor(processor)

@@ -22,13 +22,14 @@ class Workload:
     sparsities: tuple[float, ...]
     rounds: int
     backend: str = "auto"
+    precision: str = "auto"
 
     @property
     def dense_flop(self) -> int:
         return 4 * self.heads * self.tokens**2 * self.dim
 
     def kernel(self, block_shape: BlockShape | None = None) -> Backend:
-        if backend := choose_backend(self.backend, self.device, self.dtype, self.dim, block_shape):
+        if backend := choose_backend(self.backend, self.device, self.dtype, self.dim, block_shape, self.precision):
             return backend
         raise BackendError(f"there is no kernel to time on {self.device}: see `sparsevid info`")
 

@@ -2,12 +2,14 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..devices import find_device, find_dtype
 from ..files import check_writable
 from ..masks.select import check_sparsity
+from ..ops.backend import PRECISIONS
 from ..options import DTYPES
 from ..tables import format_table, write_csv
 
@@ -19,6 +21,7 @@ _SUITES = {
     "sweep": (16384, (0.5, 0.8, 0.9)),
     "tiles": (1024, (0.5, 0.9)),
     "text": (0, ()),
+    "cost": (0, ()),
 }
 _ACCELERATOR_TOKENS, _ACCELERATOR_HEADS, _CPU_HEADS = 118806, 24, 2
 
@@ -36,11 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="kernel",
         choices=_SUITES,
         help="the kernel alone (default), the whole attention, a small Wan model, block shapes and frames, "
-        "the Triton kernel's tile settings, or text encoders",
+        "the Triton kernel's tile settings, text encoders, or the counted cost of a call on each accelerator",
     )
     parser.add_argument("--device", help="default: the accelerator, if any")
     parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, else bf16")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--precision", default="auto", choices=("auto", *PRECISIONS))
     parser.add_argument("--tokens", type=_positive)
     parser.add_argument("--heads", type=_positive)
     parser.add_argument("--dim", type=_positive, default=128)
@@ -52,6 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..bench.cost import DEVICES, bench_cost, break_even
+
+    if arguments.csv:
+        check_writable(arguments.csv, arguments.overwrite)
+    if arguments.suite == "cost":
+        tokens = ", ".join(f"{break_even(device)} on {name}" for name, device in DEVICES.items())
+        print(f"One call with default settings in bf16: counted, not timed.\nTokens to break even: {tokens}")
+    rows = bench_cost() if arguments.suite == "cost" else _timed_rows(arguments)
+    print(format_table(rows))
+    if arguments.csv:
+        write_csv(arguments.csv, rows)
+
+
+def _timed_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     from ..bench import kernel, method, tiles
     from ..bench.workload import Workload
 
@@ -59,8 +77,6 @@ def run(arguments: argparse.Namespace) -> None:
     on_cpu = device.type == "cpu"
     for sparsity in arguments.sparsity or ():
         check_sparsity(sparsity)
-    if arguments.csv:
-        check_writable(arguments.csv, arguments.overwrite)
     workload = Workload(
         device=device,
         dtype=find_dtype(DTYPES.get(arguments.dtype), device),
@@ -70,23 +86,20 @@ def run(arguments: argparse.Namespace) -> None:
         sparsities=tuple(arguments.sparsity or sparsities),
         rounds=arguments.rounds,
         backend=arguments.backend,
+        precision=arguments.precision,
     )
     shape = "" if arguments.suite == "text" else f"{workload.heads} heads of {workload.dim}, "
     print(f"{device}, {workload.dtype}, {shape}{torch.get_num_threads()} threads; medians of {workload.rounds} rounds")
     if arguments.suite == "text":
         from ..bench.text import bench_text
 
-        rows = bench_text(device, workload.dtype, workload.rounds)
-    elif arguments.suite == "kernel":
-        rows = kernel.bench_kernel(workload, flex=not arguments.no_flex)
-    else:
-        suites = {
-            "attention": method.bench_attention,
-            "model": method.bench_model,
-            "sweep": kernel.bench_sweep,
-            "tiles": tiles.bench_tiles,
-        }
-        rows = suites[arguments.suite](workload)
-    print(format_table(rows))
-    if arguments.csv:
-        write_csv(arguments.csv, rows)
+        return bench_text(device, workload.dtype, workload.rounds)
+    if arguments.suite == "kernel":
+        return kernel.bench_kernel(workload, flex=not arguments.no_flex)
+    suites = {
+        "attention": method.bench_attention,
+        "model": method.bench_model,
+        "sweep": kernel.bench_sweep,
+        "tiles": tiles.bench_tiles,
+    }
+    return suites[arguments.suite](workload)

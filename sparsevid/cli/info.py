@@ -7,10 +7,10 @@ import platform
 import torch
 
 from ..devices import find_device
-from ..ops import cpu
 from ..ops.backend import Backend
+from ..ops.cpu_library import instruction_sets
 from ..ops.problem import Case
-from ..ops.registry import BACKENDS, REFERENCE, why_unusable
+from ..ops.registry import BACKENDS, REFERENCE, examine
 from ..tables import format_table
 
 
@@ -41,7 +41,12 @@ def _state(backend: Backend, device: torch.device) -> dict[str, str]:
     if reason := backend.why_missing() or absent:
         return {"available": "no", "self-check": "not run", "notes": reason}
     device, dtype = (torch.device("cpu"), torch.float32) if on_cpu else (device, torch.bfloat16)
-    if reason := why_unusable(backend, Case(device, dtype, 128, backend.block_shape)):
-        return {"available": "no", "self-check": "failed", "notes": reason}
-    notes = f"instruction sets: {', '.join(cpu.instruction_sets())}" if on_cpu else ""
+    backend = backend.variants(device, "auto")[0]
+    case = Case(device, dtype, 128, backend.block_shape)
+    if reason := backend.why_unfit(case):
+        return {"available": "no", "self-check": "not run", "notes": reason}
+    sound, fault = examine(backend, case)
+    if fault:
+        return {"available": "yes" if sound else "no", "self-check": "failed", "notes": fault}
+    notes = f"instruction sets: {', '.join(instruction_sets())}" if on_cpu else f"precision: {backend.precision}"
     return {"available": "yes", "self-check": "passed", "notes": notes}

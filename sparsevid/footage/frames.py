@@ -21,7 +21,7 @@ def read_pixels(path: Path, count: int, size: tuple[int, int], *, crop: bool) ->
                 for frame in itertools.islice(frames, count):
                     picture = torch.from_numpy(frame.to_ndarray(format="rgb24"))
                     pixels.append(imagenet_pixels((_central_square(picture) if crop else picture)[None], size))
-        except av.FFmpegError as error:
+        except (av.FFmpegError, OSError) as error:  # the latter if FFmpeg seeks outside a short file
             raise ValueError(f"{path} is not a video that can be read: {error.strerror}") from None
     if not pixels:
         raise ValueError(f"{path} holds no video")

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from ..ops.halving import FEATURES
+from ..ops.stages import Stages
 from .moments import Moments
 from .sampling import random_signs
 
-NEWTON_STEPS = 18  # with 8 the weak directions fade, and the error rises by a tenth
 
-
-def content_features(q: Tensor, k: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
-    """fp32 [heads, tokens, FEATURES] for the queries and for the keys: each on its main directions.
+def content_features(stages: Stages, q: Tensor, k: Tensor, moments: Moments) -> Tensor:
+    """[heads, queries then keys, FEATURES] in the tokens' dtype: each on its main directions.
 
     Two queries are as far apart as their logits are. For two keys, their plain distance counts as much again, since
     keys that lie close also have similar values.
@@ -23,9 +22,16 @@ def content_features(q: Tensor, k: Tensor, moments: Moments) -> tuple[Tensor, Te
     )
     plain_distance = torch.eye(q.shape[-1], dtype=torch.float32, device=q.device) / q.shape[-1]
     key_metric = _unit_trace(moments.query_moment / both_sides) + plain_distance
-    directions = _main_directions(torch.cat([of_queries, of_keys]), torch.cat([of_keys, key_metric]))
-    for_queries, for_keys = directions.chunk(2)
-    return _project(q, for_queries / balance), _project(k, for_keys * balance)
+    directions = _main_directions(stages, torch.cat([of_queries, of_keys]), torch.cat([of_keys, key_metric]))
+    directions[: len(q)].div_(balance)
+    directions[len(q) :].mul_(balance)
+    # Small enough that fp16 tokens cannot overflow.
+    directions /= torch.linalg.vector_norm(directions, 1, dim=1, keepdim=True).amax(2, keepdim=True).clamp(min=1e-30)
+    for_queries, for_keys = directions.to(q.dtype).chunk(2)
+    features = q.new_empty(len(q), q.shape[1] + k.shape[1], FEATURES)
+    torch.bmm(q, for_queries, out=features[:, : q.shape[1]])
+    torch.bmm(k, for_keys, out=features[:, q.shape[1] :])
+    return features
 
 
 def _channel_balance(moments: Moments) -> Tensor:
@@ -36,33 +42,16 @@ def _channel_balance(moments: Moments) -> Tensor:
     return (query_power / key_power).sqrt().sqrt()[..., None]
 
 
-def _main_directions(covariance: Tensor, metric: Tensor) -> Tensor:
+def _main_directions(stages: Stages, covariance: Tensor, metric: Tensor) -> Tensor:
     """[heads, dim, FEATURES], by two rounds of subspace iteration."""
     basis = random_signs((covariance.shape[1], FEATURES), covariance.device)
     for _ in range(2):
         basis = covariance @ (metric @ basis)
-        basis = basis @ _inverse_root(basis.mT @ metric @ basis)
+        gram = _unit_trace(basis.mT @ metric @ basis)
+        gram.diagonal(dim1=1, dim2=2).add_(1e-6)
+        basis = basis @ stages.inverse_root(gram)
     return metric @ basis
-
-
-def _project(x: Tensor, directions: Tensor) -> Tensor:
-    # Small enough that fp16 tokens cannot overflow.
-    directions = directions / directions.abs().sum(1, keepdim=True).amax(2, keepdim=True).clamp(min=1e-30)
-    return (x @ directions.to(x.dtype)).float()
 
 
 def _unit_trace(matrix: Tensor) -> Tensor:
     return matrix / matrix.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None].clamp(min=1e-30)
-
-
-def _inverse_root(gram: Tensor) -> Tensor:
-    """gram^(-1/2), up to a factor, by Newton and Schulz's iteration.
-
-    It needs only matrix products, where a factorisation would wait for the device or be missing on it.
-    """
-    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    root, inverse = _unit_trace(gram) + 1e-6 * identity, identity.expand_as(gram)
-    for _ in range(NEWTON_STEPS):
-        step = torch.baddbmm(identity, inverse, root, beta=1.5, alpha=-0.5)
-        root, inverse = root.bmm(step), step.bmm(inverse)
-    return inverse

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.gather import take
 from .sampling import spread_indices
 
 SAMPLE = 1024
@@ -22,7 +23,7 @@ class Moments(NamedTuple):
 def sample_moments(q: Tensor, k: Tensor) -> Moments:
     """Tokens are [heads, tokens, dim]."""
     picked = spread_indices(q.shape[1], SAMPLE, q.device)
-    sample = torch.cat([x.index_select(1, picked) for x in (q, k)]).float().nan_to_num_(0, 0, 0)
+    sample = torch.cat([take(x, picked.expand(len(x), -1)) for x in (q, k)]).float().nan_to_num_(0, 0, 0)
     # Outliers are drawn in, so that no one token decides a covariance.
     channel_size = sample.abs().mean(1, keepdim=True).clamp(min=1e-30)
     length = torch.linalg.vector_norm(sample / channel_size, dim=-1, keepdim=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.checks import are_counts
 from ..ops.sabi import MAX_COLUMNS, sabi_from_mask
+from ..ops.stages import Stages, highest_in_each_row
 from .budget import Budget, check_frame_fits, kept_share, plan_budget
 from .frame import Frame
 
@@ -36,14 +37,14 @@ def check_sparsity(sparsity: object) -> None:
 def best_in_each_row(scores: Tensor, budget: Budget) -> tuple[Tensor, Budget]:
     """A bool mask in the shape of `scores`, and the budget as it was rounded."""
     budget = budget.equal_rows()
-    return _framed(_highest(open_part(scores, budget), int(budget.free)), budget), budget
+    return _framed(highest_in_each_row(open_part(scores, budget), int(budget.free)), budget), budget
 
 
-def best_overall(scores: Tensor, budget: Budget) -> tuple[Tensor, Budget]:
+def best_overall(stages: Stages, scores: Tensor, budget: Budget) -> tuple[Tensor, Budget]:
     """The same for [heads, rows, columns], with all heads and rows competing for the budget."""
     candidates, open_rows = priorities(scores, budget), len(scores) * budget.open_rows
     count = round(budget.free * open_rows)
-    chosen = _highest(candidates.flatten(), count).view(candidates.shape)
+    chosen = stages.highest(candidates.flatten(), count).view(candidates.shape)
     return _framed(chosen, budget), budget._replace(free=Fraction(count, max(open_rows, 1)))
 
 
@@ -59,11 +60,6 @@ def open_part(blocks: Tensor, budget: Budget) -> Tensor:
     """A view of [..., rows, columns] without the frame."""
     left, right, top, bottom = budget.frame
     return blocks[..., top : budget.rows - bottom, left : budget.columns - right]
-
-
-def _highest(scores: Tensor, count: int) -> Tensor:
-    # int8, because Ascend scatters bools on its slow scalar cores.
-    return torch.zeros_like(scores, dtype=torch.int8).scatter_(-1, scores.topk(count, sorted=False).indices, 1) != 0
 
 
 def _framed(chosen: Tensor, budget: Budget) -> Tensor:

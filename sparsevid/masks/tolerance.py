@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ..ops.gather import take
 from .budget import Budget
 from .sampling import spread_indices
 from .select import open_part, priorities
@@ -23,8 +24,8 @@ TRIAL_SEED = 1  # other queries measure the result
 SAMPLED_SCORES = 2**14
 
 
-def budget_for(tolerance: float, q: Tensor, keys: Keys, scores: Tensor, budget: Budget) -> Budget | None:
-    """None if nearly every block is needed. `scores` are those of `q`. This waits for the device."""
+def budget_for(tolerance: float, q: Tensor, order: Tensor, keys: Keys, scores: Tensor, budget: Budget) -> Budget | None:
+    """None if nearly every block is needed. `scores` are those of the queries `order`. This waits for the device."""
     candidates = priorities(scores, budget)
     if candidates.numel() == 0:
         return None
@@ -33,8 +34,9 @@ def budget_for(tolerance: float, q: Tensor, keys: Keys, scores: Tensor, budget: 
     ranked = torch.full_like(scores, torch.inf)
     open_part(ranked, budget).copy_(candidates)
     count = max(8, min(keys.k.shape[1] // TOKENS_PER_TRIAL, MAX_TRIALS // len(q)))
-    picked = spread_indices(q.shape[1], count, q.device, TRIAL_SEED)
-    errors = trial_errors(q[:, picked], keys, ranked[:, picked // keys.block_shape[0]], thresholds)
+    picked = spread_indices(order.shape[1], count, q.device, TRIAL_SEED)
+    queries, rows = take(q, order.index_select(1, picked)), ranked.index_select(1, picked // keys.block_shape[0])
+    errors = trial_errors(queries, keys, rows, thresholds)
     share = _crossing(errors.tolist(), tolerance)
     return None if share is None else budget.with_free(Fraction(share) * budget.open_columns)
 

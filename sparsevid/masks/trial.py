@@ -1,14 +1,14 @@
 """The error that a few queries would have under each of several masks, from one pass over the keys."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops.backend import MAX_LOGITS
+from ..ops.gather import MAX_COPY, take
 from ..ops.pooling import as_runs, group_means
 from ..ops.problem import BlockShape, KeysValues
+from ..ops.stages import MAX_LOGITS
 from ..ops.tail import Tail
 from .sampling import random_signs
 
@@ -17,19 +17,22 @@ SKETCH = 15  # random directions of the values, which keep the length of an erro
 
 
 class Keys(NamedTuple):
-    """All that one sample's video queries attend to. `k` and `v` are the video's, ordered: [heads, tokens, dim]."""
+    """All that one sample's video queries attend to. `k` and `v` are the video's: [heads, tokens, dim]."""
 
     k: Tensor
     v: Tensor
+    order: Tensor
     text: KeysValues | None
     tail: Tail | None
     block_shape: BlockShape
     scale: float
 
-    def of_heads(self, heads: slice) -> "Keys":
-        text = self.text and KeysValues(*(x[:, heads] for x in self.text))
-        tail = self.tail and Tail._make(x[:, heads] if isinstance(x, Tensor) else x for x in self.tail)
-        return self._replace(k=self.k[heads], v=self.v[heads], text=text, tail=tail)
+    def ordered(self, heads: slice) -> "Keys":
+        """Those heads, with `k` and `v` copied into their order in fp32."""
+        k, v = (take(x[heads], self.order[heads]).float() for x in (self.k, self.v))
+        index = slice(None), heads
+        text, tail = self.text and self.text.sliced(*index), self.tail and self.tail.sliced(*index)
+        return self._replace(k=k, v=v, text=text, tail=tail)
 
 
 def trial_errors(q: Tensor, keys: Keys, scores: Tensor, thresholds: Tensor) -> Tensor:
@@ -39,12 +42,15 @@ def trial_errors(q: Tensor, keys: Keys, scores: Tensor, thresholds: Tensor) -> T
     """
     heads, queries, dim = q.shape
     at_a_time = max(16, (CACHED_LOGITS if q.is_cpu else MAX_LOGITS) // keys.k.shape[1])
-    head_step, sketch = max(1, at_a_time // queries), random_signs((heads, dim, SKETCH), q.device)
+    head_step = max(1, min(at_a_time // queries, MAX_COPY // keys.k[0].numel()))
+    sketch = random_signs((heads, dim, SKETCH), q.device)
     sums = torch.zeros(len(thresholds) + 1, device=q.device, dtype=torch.float32)
-    for head, query in itertools.product(range(0, heads, head_step), range(0, queries, at_a_time)):
-        part = slice(head, head + head_step), slice(query, query + at_a_time)
-        skipped = (scores[part][:, :, None] < thresholds[:, None]).float()
-        sums += _squares(q[part].float(), keys.of_heads(part[0]), skipped, sketch[part[0]])
+    for head in range(0, heads, head_step):
+        some = slice(head, head + head_step)
+        ordered = keys.ordered(some)
+        for part, part_scores in zip(q[some].split(at_a_time, 1), scores[some].split(at_a_time, 1), strict=True):
+            skipped = (part_scores[:, :, None] < thresholds[:, None]).float()
+            sums += _squares(part.float(), ordered, skipped, sketch[some])
     return (sums[:-1] / sums[-1].clamp(min=1e-30)).sqrt()
 
 
@@ -56,7 +62,7 @@ def _squares(q: Tensor, keys: Keys, skipped: Tensor, sketch: Tensor) -> Tensor:
         return torch.nn.functional.pad(values.float() @ sketch, (0, 1), value=1)
 
     block, scaled = keys.block_shape[1], q.mT * keys.scale
-    logits = keys.k.float() @ scaled  # [heads, keys, queries]
+    logits = keys.k @ scaled  # [heads, keys, queries]
     text_k, text_v = (x[0] for x in keys.text) if keys.text else (keys.k[:, :0], keys.v[:, :0])
     text_logits = text_k.float() @ scaled
     peak = torch.cat([logits.amax(1, keepdim=True), text_logits], 1).amax(1, keepdim=True)

@@ -1,87 +1,102 @@
 """What the Ascend back ends share. Their kernels take no bias, so text and tail are computed beside them."""
 
+import contextlib
 import importlib
+import math
 from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backend import MAX_LOGITS, Backend
-from .merge import merge_attention
+from .backend import Backend, why_no_module
+from .merge import merge_into
 from .problem import BlockShape, KeysValues, Problem
-from .sabi import mask_from_sabi
+from .sabi import PADDING, entries_of, mask_from_sabi, sabi_from_entries
 from .tail import Tail, saturated
+
+MAX_MASK = 2**30  # bytes of the tail's mask, at a time
 
 
 def torch_npu() -> Any:
     return importlib.import_module("torch_npu")
 
 
-def why_no_module(name: str, remedy: str) -> str | None:
-    try:
-        importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        return f"{error.name} is not installed: {remedy}"
-    except Exception as error:  # without CANN, torch_npu fails in many ways
-        return f"{name} does not load: {error}"
-    return None
-
-
 class AscendBackend(Backend):
     device_type = "npu"
-    block_shape = (128, 512)
+    block_shape = (128, 256)
     tail_group = 128
-    min_tokens = 16384
+    min_tokens = 24576  # from bench/cost.py
 
     @abstractmethod
     def attend_blocks(
-        self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, block_shape: BlockShape, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, sabi: Tensor, block_shape: BlockShape, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """Tensors are contiguous, and every row of the bool mask `kept` has a block."""
+        """Tensors are contiguous, and every row of `sabi` has a block."""
 
     def why_missing(self) -> str | None:
         return why_no_module("torch_npu", "see docs/ascend.md")
 
-    def attend(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        q, k, v = (x.contiguous() for x in (problem.q, problem.k, problem.v))
-        kept = mask_from_sabi(problem.sabi, problem.columns)
-        # An empty row returns garbage, so it borrows the first block and its result is discarded.
-        empty = ~kept.any(-1, keepdim=True)
-        filled = torch.cat([kept[..., :1] | empty, kept[..., 1:]], -1)
-        out, lse = self.attend_blocks(q, k, v, filled, problem.block_shape, problem.scale)
-        no_keys = empty.expand(-1, -1, -1, problem.block_shape[0]).flatten(2)[..., : q.shape[2]]
-        parts = [(out, lse.masked_fill(no_keys, -torch.inf))]
-        if problem.text is not None:
-            parts.append(_fused_attention(q, problem.text, problem.scale))
-        if problem.tail is not None:
-            parts.append(_attend_tail(problem, problem.tail, kept))
-        return merge_attention(*zip(*parts, strict=True))
+    def on(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        """The Blitz binding runs on the current device, whatever the tensors are on."""
+        return torch_npu().npu.device(device)
+
+    def fusion_operator(self, q: Tensor, k: Tensor, v: Tensor, heads: int, layout: str, **options: Any) -> Any:
+        return torch_npu().npu_fusion_attention(q, k, v, heads, layout, **options)
+
+    def fused_attention(
+        self, q: Tensor, keys: KeysValues, scale: float, hidden: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`hidden` is bool [batch, heads, queries, keys], and leaves every query a key."""
+        # Models lay tokens out before heads. Told so, the operator needs no copy of the keys.
+        tokens_first = not keys.k.is_contiguous() and keys.k.transpose(1, 2).is_contiguous()
+        heads, layout = q.shape[1], "BSND" if tokens_first else "BNSD"
+        q, k, v = ((x.transpose(1, 2) if tokens_first else x).contiguous() for x in (q, *keys))
+        out, peak, total, *_ = self.fusion_operator(q, k, v, heads, layout, atten_mask=hidden, scale=scale)
+        return out.transpose(1, 2) if tokens_first else out, peak[..., 0] + total[..., 0].log()
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        return _fused_attention(q, KeysValues(k, v), scale)[0]
+        return self.fused_attention(q, KeysValues(k, v), scale)[0]
 
+    def attend(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        q, k, v = (x.contiguous() for x in (problem.q, problem.k, problem.v))
+        row_of = torch.arange(q.shape[2], dtype=torch.int32, device=q.device) // problem.block_shape[0]
+        # An empty row returns garbage, so it borrows the first block and its result is discarded.
+        entries = entries_of(problem.sabi)
+        is_empty = entries[..., 0] == PADDING
+        entries[..., 0].masked_fill_(is_empty, 0)
+        with self.on(q.device):
+            out, lse = self.attend_blocks(q, k, v, sabi_from_entries(entries), problem.block_shape, problem.scale)
+        no_keys = is_empty.index_select(2, row_of)
+        lse = lse.masked_fill(no_keys, -torch.inf)
+        if problem.text is not None:
+            merge_into(out, lse, *self.fused_attention(q, problem.text, problem.scale))
+        if problem.tail is None:
+            return out.masked_fill_(no_keys[..., None], 0) if problem.text is None else out, lse
+        per_column = problem.block_shape[1] // problem.tail.group
+        owners = torch.arange(problem.centroids, dtype=torch.int32, device=q.device) // per_column
+        hidden = mask_from_sabi(problem.sabi, problem.columns).index_select(3, owners)
+        step = max(1, MAX_MASK // hidden[:, :, 0].numel())
+        for part in zip(q.split(step, 2), row_of.split(step), out.split(step, 2), lse.split(step, 2), strict=True):
+            self._add_tail(problem, problem.tail, hidden, *part)
+        return saturated(out, q.dtype), lse
 
-def _fused_attention(q: Tensor, keys: KeysValues, scale: float) -> tuple[Tensor, Tensor]:
-    tensors = (x.contiguous() for x in (q, *keys))
-    out, peak, total, *_ = torch_npu().npu_fusion_attention(*tensors, q.shape[1], "BNSD", scale=scale)
-    return out, peak[..., 0] + total[..., 0].log()
-
-
-def _attend_tail(problem: Problem, tail: Tail, kept: Tensor) -> tuple[Tensor, Tensor]:
-    q, block_q, centroids = problem.q, problem.block_shape[0], tail.k.shape[2]
-    extra = problem.extra_keys()
-    bias, owners = extra.bias[:centroids], extra.block[:centroids].long()
-    keys, values = tail.k.float().mT * problem.scale, tail.v.float()
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    rows = max(1, MAX_LOGITS // (q.shape[0] * q.shape[1] * block_q * centroids))
-    for row in range(0, kept.shape[2], rows):
-        queries = slice(row * block_q, (row + rows) * block_q)
-        logits = q[:, :, queries].float() @ keys
-        row_bias = torch.where(kept[:, :, row : row + rows].index_select(3, owners), -torch.inf, bias)
-        logits += row_bias[:, :, :, None].expand(-1, -1, -1, block_q, -1).flatten(2, 3)[:, :, : logits.shape[2]]
-        boost, shift = tail.correction(q[:, :, queries], problem.scale)
-        # A row that keeps every block gets NaN here, which its lse of -inf tells the merge to ignore.
-        out[:, :, queries] = saturated(logits.softmax(-1) @ values + shift, q.dtype)
-        lse[:, :, queries] = logits.logsumexp(-1) + boost
-    return out, lse
+    def _add_tail(
+        self, problem: Problem, tail: Tail, hidden: Tensor, q: Tensor, row_of: Tensor, out: Tensor, lse: Tensor
+    ) -> None:
+        """`hidden` is [batch, heads, rows, centroids]. Whole runs all have one bias, which is added to their lse."""
+        (whole, left_over), exact_lse = divmod(problem.k.shape[2], tail.group), lse.clone()
+        boost, shift, shift_factor = tail.correction_factors(q, problem.scale)
+        if whole:
+            all_hidden = hidden[..., :whole].all(-1, keepdim=True)
+            mask = (hidden[..., :whole] & ~all_hidden).index_select(2, row_of)
+            centroids = KeysValues(tail.k[:, :, :whole], tail.v[:, :, :whole])
+            part, part_lse = self.fused_attention(q, centroids, problem.scale, mask)
+            bias = torch.where(all_hidden[..., 0], -torch.inf, math.log(tail.group)).index_select(2, row_of)
+            merge_into(out, lse, part, part_lse + boost + bias)
+        if left_over:
+            logit = (q @ (tail.k[:, :, whole:] * problem.scale).mT)[..., 0]
+            bias = torch.where(hidden[..., whole], -torch.inf, math.log(left_over)).index_select(2, row_of)
+            merge_into(out, lse, tail.v[:, :, whole:], logit + boost + bias)
+        tail_share = 1 - (exact_lse - lse).exp()
+        out.addcmul_(shift, (tail_share * shift_factor)[..., None].to(shift.dtype))

@@ -1,25 +1,37 @@
 """What a back end provides."""
 
+import dataclasses
+import importlib
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from .halving import halving_order, two_means_direction
-from .pooling import as_runs
-from .problem import BlockShape, Case, Problem
-from .tail import estimate_dtype
+from .gather import head_groups, put_back, take
+from .problem import BlockShape, Case, Orders, Problem
+from .stages import Stages
 
-MAX_LOGITS = 2**26  # at a time
+PRECISIONS = ("full", "int8")
 
 
 class Backend(ABC):
     name: str
     device_type: str | None = None  # where `auto` tries it
+    optional = False  # `auto` passes over it in silence where it is missing or unfit
     block_shape: BlockShape = (128, 128)
     tail_group = 32  # keys per centroid
+    precision = "full"  # of the kept blocks' scores
     min_tokens = 4096  # where sparse attention starts to pay
-    min_content_tokens = 65536  # where ordering by content starts to pay; tiles serve below
+    max_scores = 2**24  # blocks that are scored at a time
+    stages = Stages()
+
+    @property
+    def label(self) -> str:
+        return self.name if self.precision == "full" else f"{self.name} {self.precision}"
+
+    def variants(self, device: torch.device, precision: str) -> list["Backend"]:
+        """Itself as set up for `device` and `precision`, best first; none if it lacks that precision."""
+        return [self] if precision in ("auto", self.precision) else []
 
     def why_missing(self) -> str | None:
         """Why it cannot be loaded, and how to get it; None if it can."""
@@ -33,20 +45,28 @@ class Backend(ABC):
     def attend(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """`out` in the queries' dtype, and `lse` in fp32."""
 
+    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> None:
+        """The same for one sample whose `sabi` and tail count tokens in `orders`.
+
+        Each result goes to its query's own place in `out`, a strided [heads, queries, dim].
+        """
+        for heads in head_groups(problem.k[0]):
+            part, q_order, k_order = problem.of_heads(heads), orders.q[heads], orders.k[heads]
+            q, k, v = take(part.q[0], q_order), take(part.k[0], k_order), take(part.v[0], k_order)
+            attended = self.attend(dataclasses.replace(part, q=q[None], k=k[None], v=v[None]))[0]
+            put_back(attended[0], q_order, out[heads])
+            del q, k, v, attended  # before the next heads' copies are made
+
     def dense(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Plain attention, for the text queries."""
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
 
-    def content_order(self, points: Tensor, block: int, leaf: int) -> Tensor:
-        """[heads, tokens] indices that put similar points, fp32 [heads, tokens, features], in one block and leaf."""
-        return halving_order(points, block, leaf, two_means_direction)
 
-    def squared_attention(self, q: Tensor, centroids: Tensor, block_q: int) -> Tensor:
-        """fp32 [heads, rows, centroids]: each query's softmax over the centroids, squared and summed over its row.
-
-        `q` is [heads, queries, dim]. `centroids` is fp32 [heads, centroids, dim], centred and scaled.
-        """
-        keys = centroids.to(estimate_dtype(q)).mT
-        rows = max(1, MAX_LOGITS // (len(q) * block_q * keys.shape[2]))
-        weights = ((part.to(keys.dtype) @ keys).softmax(-1) for part in q.split(rows * block_q, 1))
-        return torch.cat([as_runs(part.square_(), block_q, 1).sum(2, dtype=torch.float32) for part in weights], 1)
+def why_no_module(name: str, remedy: str) -> str | None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        return f"{error.name} is not installed: {remedy}"
+    except Exception as error:  # without its driver, a vendor's package fails in many ways
+        return f"{name} does not load: {error}"
+    return None

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ascend import AscendBackend, why_no_module
+from .ascend import AscendBackend
+from .backend import why_no_module
 from .problem import BlockShape, Case
-from .sabi import sabi_from_mask
 
 BLOCK_SIZES = (128, 256, 512, 1024)
 _BUILD = "build torch_bsa from a current ops-transformer, as docs/ascend.md shows"
@@ -36,7 +36,7 @@ class BlitzBackend(AscendBackend):
         return None
 
     def attend_blocks(
-        self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, block_shape: BlockShape, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, sabi: Tensor, block_shape: BlockShape, scale: float
     ) -> tuple[Tensor, Tensor]:
         # The kernel silently ignores `sabi` for a batch, or without lengths; its default scale is 1.
         results = [
@@ -44,7 +44,7 @@ class BlitzBackend(AscendBackend):
                 q[i : i + 1],
                 k[i : i + 1],
                 v[i : i + 1],
-                sabi=sabi_from_mask(kept[i : i + 1]),
+                sabi=sabi[i : i + 1],
                 actual_seq_lengths=[q.shape[2]],
                 actual_seq_lengths_kv=[k.shape[2]],
                 num_heads=q.shape[1],
@@ -56,4 +56,6 @@ class BlitzBackend(AscendBackend):
             )
             for i in range(len(q))
         ]
+        if len(results) == 1:
+            return results[0]
         return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results])

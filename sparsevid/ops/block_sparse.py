@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .autocast import without_autocast
 from .checks import are_counts, check_qkv
 from .problem import BlockShape, Problem
 from .registry import REFERENCE, choose_backend
@@ -44,7 +45,7 @@ def _operator(
         return _no_keys(q)
     ascending = sabi_from_mask(mask_from_sabi(sabi.to(q.device), columns))
     problem = Problem(q, k, v, ascending, (block_q, block_kv), dim**-0.5 if scale is None else scale)
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device):
         out, lse = kernel.attend(problem)
     return out.contiguous(), lse.contiguous()
 

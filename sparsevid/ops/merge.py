@@ -24,3 +24,9 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     for out, lse, share in zip(outs, stacked, stacked.softmax(0), strict=True):
         merged += (out * share[..., None]).masked_fill_(lse[..., None] == -torch.inf, 0)
     return merged.to(outs[0].dtype), stacked.logsumexp(0)
+
+
+def merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    """Adds a part to `out` and `lse` in place, with no wider copy. Both outputs must be finite."""
+    out.lerp_(part, (part_lse - lse).sigmoid().nan_to_num()[..., None].to(out.dtype))  # NaN if neither has keys
+    lse.copy_(torch.logaddexp(lse, part_lse))

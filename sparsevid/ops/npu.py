@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .ascend import AscendBackend, torch_npu
 from .problem import BlockShape, Case
+from .sabi import block_count, mask_from_sabi
 
 
 class TorchNpuBackend(AscendBackend):
@@ -25,19 +26,24 @@ class TorchNpuBackend(AscendBackend):
         return None
 
     def attend_blocks(
-        self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, block_shape: BlockShape, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, sabi: Tensor, block_shape: BlockShape, scale: float
     ) -> tuple[Tensor, Tensor]:
         out, lse = torch_npu().npu_block_sparse_attention(
             q,
             k,
             v,
-            kept.to(torch.int8),
+            mask_from_sabi(sabi, block_count(k.shape[2], block_shape[1])).to(torch.int8),
             list(block_shape),
             q_input_layout="BNSD",
             kv_input_layout="BNSD",
             num_key_value_heads=k.shape[1],
             scale_value=scale,
-            inner_precise=0,  # softmax in fp32, which bf16 requires
+            inner_precise=_inner_precise(q.device),
             softmax_lse_flag=1,
         )
         return out, lse[..., 0]
+
+
+def _inner_precise(device: torch.device) -> int:
+    """0 is a softmax in fp32, which bf16 requires. Ascend 950, which early drivers call 910_95, takes only 4."""
+    return 4 if torch_npu().npu.get_device_name(device).startswith(("Ascend950", "Ascend910_95")) else 0

@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 
 
+def run_pieces(x: Tensor, group: int) -> list[Tensor]:
+    """Views of [..., tokens, dim] as [..., runs, size, dim]: the whole runs, then the shorter last one."""
+    whole, left_over = divmod(x.shape[-2], group)
+    runs = [x[..., : whole * group, :].unflatten(-2, (whole, group))] if whole else []
+    return [*runs, x[..., None, whole * group :, :]] if left_over else runs
+
+
 def group_means(x: Tensor, group: int, dtype: torch.dtype | None = None) -> Tensor:
     """[..., runs, dim] from [..., tokens, dim]."""
-    whole = x.shape[-2] // group
-    means = x[..., : whole * group, :].unflatten(-2, (whole, group)).mean(-2, dtype=dtype)
-    if whole * group == x.shape[-2]:
-        return means
-    return torch.cat([means, x[..., whole * group :, :].mean(-2, keepdim=True, dtype=dtype)], -2)
+    means = [piece.mean(-2, dtype=dtype) for piece in run_pieces(x, group)]
+    return means[0] if len(means) == 1 else torch.cat(means, -2)
 
 
 def as_runs(x: Tensor, group: int, dim: int) -> Tensor:

@@ -1,6 +1,6 @@
 """One call of a back end: the kept blocks, and the text and tail that share their softmax."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -21,9 +21,19 @@ class Case(NamedTuple):
     block_shape: BlockShape
 
 
+class Orders(NamedTuple):
+    """int64 [heads, count]: the queries that form the rows of a mask, and all the keys as they form its columns."""
+
+    q: Tensor
+    k: Tensor
+
+
 class KeysValues(NamedTuple):
     k: Tensor
     v: Tensor
+
+    def sliced(self, *index: slice) -> "KeysValues":
+        return KeysValues(self.k[index], self.v[index])
 
 
 class ExtraKeys(NamedTuple):
@@ -55,6 +65,17 @@ class Problem:
     @property
     def centroids(self) -> int:
         return self.tail.k.shape[2] if self.tail else 0
+
+    def of_sample(self, sample: int) -> "Problem":
+        return self._sliced(slice(sample, sample + 1), slice(None))
+
+    def of_heads(self, heads: slice) -> "Problem":
+        return self._sliced(slice(None), heads)
+
+    def _sliced(self, *index: slice) -> "Problem":
+        q, k, v, sabi = (x[index] for x in (self.q, self.k, self.v, self.sabi))
+        text, tail = self.text and self.text.sliced(*index), self.tail and self.tail.sliced(*index)
+        return replace(self, q=q, k=k, v=v, sabi=sabi, text=text, tail=tail)
 
     def extra_keys(self) -> ExtraKeys:
         """The tail's centroids, then the text, as one list."""

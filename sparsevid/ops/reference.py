@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend
+from .int8 import int8_logits, smoothing_for
 from .problem import Problem
 from .sabi import PADDING, entries_of, mask_from_sabi
 from .tail import saturated
@@ -12,7 +13,12 @@ from .tail import saturated
 class ReferenceBackend(Backend):
     name = "reference"
     block_shape = (128, 32)
-    min_content_tokens = 0
+
+    def __init__(self, precision: str = "full") -> None:
+        self.precision = precision
+
+    def variants(self, device: torch.device, precision: str) -> list[Backend]:
+        return [self if precision == "auto" else ReferenceBackend(precision)]
 
     def attend(self, problem: Problem) -> tuple[Tensor, Tensor]:
         q, k, v, (block_q, block_kv) = problem.q, problem.k, problem.v, problem.block_shape
@@ -21,6 +27,7 @@ class ReferenceBackend(Backend):
         kept = mask_from_sabi(problem.sabi, problem.columns)
         kept = torch.cat([kept, kept.new_zeros(*kept.shape[:3], 1)], -1)
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+        smoothing = smoothing_for(q, k) if self.precision == "int8" else None
         for row in range(entries.shape[2]):
             queries = slice(row * block_q, (row + 1) * block_q)
             blocks = entries[:, :, row]
@@ -31,7 +38,11 @@ class ReferenceBackend(Backend):
             values = torch.cat([v.gather(2, index), extra.v], 2).float()
             hidden = torch.cat([tokens >= k.shape[2], kept[:, :, row, extra_hidden_by]], 2)
             bias = torch.nn.functional.pad(extra.bias, (tokens.shape[2], 0)).masked_fill(hidden, -torch.inf)
-            scores = q[:, :, queries].float() @ keys.mT * problem.scale + bias[:, :, None]
+            scores = q[:, :, queries].float() @ keys.mT
+            if smoothing:
+                in_blocks = slice(tokens.shape[2])
+                scores[..., in_blocks] = int8_logits(q[:, :, queries].float(), keys[:, :, in_blocks], smoothing)
+            scores = scores * problem.scale + bias[:, :, None]
             centroids = slice(tokens.shape[2], tokens.shape[2] + problem.centroids)
             if problem.tail:
                 boost, shift = problem.tail.correction(q[:, :, queries].float(), problem.scale)

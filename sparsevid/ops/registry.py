@@ -1,61 +1,96 @@
 """The one place that chooses a back end."""
 
+import copy
 import functools
 import warnings
+from typing import NamedTuple
 
 import torch
 
+from .autocast import without_autocast
 from .backend import Backend
 from .blitz import BlitzBackend
 from .cpu import CpuBackend
+from .cudnn import CudnnBackend
 from .npu import TorchNpuBackend
 from .problem import BlockShape, Case
 from .reference import ReferenceBackend
 from .selfcheck import self_check
+from .stage_check import StageError, checked_stages
 from .triton import TritonBackend
 
 REFERENCE = ReferenceBackend()
 # In order of preference.
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (CpuBackend(), TritonBackend(), BlitzBackend(), TorchNpuBackend(), REFERENCE)
+    backend.name: backend
+    for backend in (CpuBackend(), CudnnBackend(), TritonBackend(), BlitzBackend(), TorchNpuBackend(), REFERENCE)
 }
 
 
 class BackendError(RuntimeError):
-    """The back end that the user named cannot be used."""
+    """The back end or the precision that the user named cannot be used."""
 
 
-@functools.cache
-def why_unusable(backend: Backend, case: Case) -> str | None:
+class Verdict(NamedTuple):
+    sound: Backend | None  # with PyTorch's steps in place of any wrong ones
+    fault: str | None
+
+
+def examine(backend: Backend, case: Case) -> Verdict:
     if reason := backend.why_missing() or backend.why_unfit(case):
-        return reason
-    with torch.autocast("cpu", enabled=False):
-        fault = None if backend is REFERENCE else self_check(backend, case)
-    return fault and f"it failed its self-check: {fault}"
+        return Verdict(None, reason)
+    if isinstance(backend, ReferenceBackend):
+        return Verdict(backend, None)
+    with without_autocast(torch.device("cpu")), without_autocast(case.device):
+        if fault := self_check(backend, case):
+            return Verdict(None, f"it failed its self-check: {fault}")
+        try:
+            stages, faults = checked_stages(backend, case)
+        except StageError as error:
+            return Verdict(None, f"it failed its self-check: {error}")
+    sound = copy.copy(backend)
+    sound.stages = stages
+    return Verdict(sound, ", ".join(f"its fused step {step} {fault}" for step, fault in faults.items()) or None)
 
 
 @functools.cache
 def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, dim: int, block_shape: BlockShape | None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    dim: int,
+    block_shape: BlockShape | None,
+    precision: str = "full",
 ) -> Backend | None:
     """The named back end, or the best sound one for `auto`; None if there is no kernel for such calls.
 
     Without `block_shape`, each back end is tried at its own.
     """
-    if name not in ("auto", *BACKENDS):
-        raise ValueError(f"backend must be one of auto, {', '.join(BACKENDS)}, not {name!r}")
-    wanted = [b for b in BACKENDS.values() if b.device_type == device.type] if name == "auto" else [BACKENDS[name]]
     chosen, faults = None, []
-    for backend in wanted:
-        reason = why_unusable(backend, Case(device, dtype, dim, block_shape or backend.block_shape))
-        if reason is None:
-            chosen = backend
+    for backend in _candidates(name, device, precision):
+        case = Case(device, dtype, dim, block_shape or backend.block_shape)
+        if name == "auto" and backend.optional and (backend.why_unfit(case) or backend.why_missing()):
+            continue
+        chosen, fault = examine(backend, case)
+        if fault:
+            outcome = "runs in part on plain PyTorch" if chosen else "cannot be used"
+            faults.append(f"the {backend.label} back end {outcome}: {fault}")
+        if chosen:
             break
-        faults.append(f"the {backend.name} back end cannot be used: {reason}")
-    if faults and name != "auto":
+    if chosen is None and name != "auto":
         raise BackendError(faults[0])
     if faults or chosen is None:
         cause = "; ".join(faults) or f"there is no kernel for {device.type} devices"
-        outcome = f"Using {chosen.name}." if chosen else "Attention is not accelerated."
+        outcome = f"Using {chosen.label}." if chosen else "Attention is not accelerated."
         warnings.warn(f"sparsevid: {cause}. {outcome}", RuntimeWarning, stacklevel=1)
     return chosen
+
+
+def _candidates(name: str, device: torch.device, precision: str) -> list[Backend]:
+    if name not in ("auto", *BACKENDS):
+        raise ValueError(f"backend must be one of auto, {', '.join(BACKENDS)}, not {name!r}")
+    wanted = [b for b in BACKENDS.values() if b.device_type == device.type] if name == "auto" else [BACKENDS[name]]
+    candidates = [variant for backend in wanted for variant in backend.variants(device, precision)]
+    if wanted and not candidates:
+        raise BackendError(f"precision {precision} needs the triton back end on an NVIDIA GPU, not {wanted[0].name}")
+    return candidates

@@ -29,8 +29,9 @@ def sabi_from_mask(kept: Tensor) -> Tensor:
 
 def mask_from_sabi(sabi: Tensor, columns: int) -> Tensor:
     """Bool [batch, heads, rows, columns]: which blocks are kept."""
-    kept = torch.zeros(*sabi.shape[:-1], columns + 1, dtype=torch.bool, device=sabi.device)
-    return kept.scatter_(-1, entries_of(sabi).clamp(max=columns).long(), True)[..., :columns]
+    # int8, because Ascend scatters bools on its slow scalar cores.
+    kept = torch.zeros(*sabi.shape[:-1], columns + 1, dtype=torch.int8, device=sabi.device)
+    return kept.scatter_(-1, entries_of(sabi).clamp(max=columns).long(), 1)[..., :columns] != 0
 
 
 def check_sabi(sabi: Tensor, shape: tuple[int, int, int, int]) -> None:

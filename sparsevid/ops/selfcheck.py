@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend
-from .problem import Case, KeysValues, Problem
+from .problem import Case, KeysValues, Orders, Problem
 from .reference import ReferenceBackend
 from .sabi import sabi_from_mask
 from .tail import Tail
@@ -17,13 +17,13 @@ _KEPT = (((1, 0, 0, 1), (0, 1, 0, 0)), ((0, 1, 1, 0), (1, 0, 1, 1)))  # [heads, 
 def self_check(backend: Backend, case: Case) -> str | None:
     """What `backend` gets wrong on such calls; None if nothing."""
     try:
-        return _attention_fault(backend, case) or _scoring_fault(backend, case)
+        return _attention_fault(backend, case) or _ordering_fault(backend, case)
     except Exception as error:  # a vendor's kernel may raise anything
         return f"it raised {type(error).__name__}: {error}"
 
 
 def _attention_fault(backend: Backend, case: Case) -> str | None:
-    cpu, reference = torch.device("cpu"), ReferenceBackend()
+    cpu, reference = torch.device("cpu"), ReferenceBackend(backend.precision)
     kept = torch.tensor([_KEPT], dtype=torch.bool, device=cpu)
     for with_extras in (False, True):
         out, lse = (x.to(cpu, torch.float32) for x in backend.attend(_problem(case, kept, with_extras, case.device)))
@@ -36,21 +36,22 @@ def _attention_fault(backend: Backend, case: Case) -> str | None:
     return None
 
 
-def _scoring_fault(backend: Backend, case: Case) -> str | None:
-    kept = torch.tensor([_KEPT], dtype=torch.bool, device="cpu")
-    problem, block_q = _problem(case, kept, False, torch.device("cpu")), case.block_shape[0]
-    q, centroids = problem.q[0], problem.k[0].float() * case.dim**-0.5
-    scores = backend.squared_attention(q.to(case.device), centroids.to(case.device), block_q).cpu()
-    expected = ReferenceBackend().squared_attention(q, centroids, block_q)
-    # Squaring doubles the rounding.
-    return None if agrees(scores, expected, 3 * TOLERANCE) else "its block scores are wrong"
+def _ordering_fault(backend: Backend, case: Case) -> str | None:
+    kept, outs = torch.tensor([_KEPT], dtype=torch.bool, device="cpu"), []
+    for each, device in ((backend, case.device), (ReferenceBackend(backend.precision), torch.device("cpu"))):
+        problem, generator = _problem(case, kept, True, device), torch.Generator("cpu").manual_seed(0)
+        places = (torch.rand(2, x.shape[2], generator=generator, device="cpu") for x in (problem.q, problem.k))
+        out = problem.q.new_zeros(problem.q.shape[2], 2, case.dim).transpose(0, 1)
+        each.attend_ordered(problem, Orders(*(x.argsort().to(device) for x in places)), out)
+        outs.append(out.cpu().float())
+    return None if agrees(outs[0], outs[1]) else "it misreads the order of the tokens"
 
 
-def agrees(out: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
+def agrees(out: Tensor, expected: Tensor) -> bool:
     """Query by query, so that one bad row is not averaged away."""
     expected = expected.float()
     return out.shape == expected.shape and bool(
-        ((out - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
+        ((out - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all()
     )
 
 

@@ -18,17 +18,24 @@ class Tail(NamedTuple):
     key_covariance: Tensor
     key_value_covariance: Tensor
 
+    def sliced(self, *index: slice) -> "Tail":
+        return Tail._make(x[index] if isinstance(x, Tensor) else x for x in self)
+
     def correction(self, q: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """What each query adds to the centroids' logits, [..., queries], and to their values, [..., queries, dim].
 
         A run whose logits have variance u draws 1 + u / 2 times its centroid's attention, to second order, and most of
         that goes to the keys that lean towards the query. The root keeps the shift within the spread of the values.
         """
+        boost, direction, length = self.correction_factors(q, scale)
+        return boost, direction.mul_(length[..., None].to(direction.dtype))
+
+    def correction_factors(self, q: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, with the shift as a vector and a factor for it."""
         q = q.to(estimate_dtype(q))
-        variance = ((q @ self.key_covariance.to(q.dtype)) * q).sum(-1, dtype=torch.float32) * scale**2
-        gain = 1 + variance.clamp(min=0) / 2
-        shift = q @ self.key_value_covariance.to(q.dtype)
-        return gain.log(), shift.mul_((scale * gain.rsqrt())[..., None].to(q.dtype))
+        variance = (q @ self.key_covariance.to(q.dtype)).mul_(q).sum(-1, dtype=torch.float32)
+        gain = 1 + variance.clamp(min=0) * (scale**2 / 2)
+        return gain.log(), q @ self.key_value_covariance.to(q.dtype), scale * gain.rsqrt()
 
 
 def estimate_dtype(x: Tensor) -> torch.dtype:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .layout import SampleLayout
+from .padding import padding_mask
 
 if TYPE_CHECKING:
     from .attachment import Attachment
@@ -54,8 +55,7 @@ def attend_with_replicated_text(
         parts = x.split([size for shard in shards for size in (shard, text)], 2)
         return torch.cat([*parts[::2], parts[1]], 2)
 
-    positions = torch.arange(video + text, device=q.device)
-    mask = torch.stack([positions < video + sample.text_length for sample in samples])[:, None, None]
+    mask = padding_mask(samples, video + text, q.device)
     *video_outs, text_out = attend(gathered(q), gathered(k), gathered(v), mask).split([*shards, text], 2)
     return torch.cat([part for shard in video_outs for part in (shard, text_out)], 2)
 

@@ -14,9 +14,14 @@ from ..masks.plan import Plan
 from ..plan import backend_for, make_plan
 from ..settings import Settings
 from .layout import SampleLayout
+from .padding import real_lengths
 from .stats import Stats
+from .timings import Timed, mark
 
 Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+# A call that runs dense for one of these shows what a sparse call of its shape saves.
+_COMPARABLE = {"warm-up", "early layer", "tolerance needs every block"}
 
 
 class Call(NamedTuple):
@@ -55,40 +60,59 @@ class Router:
         return out
 
     def _attend(self, call: Call, dense_above: float, dense: Dense) -> tuple[Tensor, list[Report]]:
-        q, k, v, mask = call[:4]
-        routes = [self._route(call, sample, dense_above) for sample in call.samples] or ["unknown token layout"]
-        reasons, reports = {route for route in routes if isinstance(route, str)}, {}
-        plans = {i: route for i, route in enumerate(routes) if isinstance(route, Plan)}
-        if plans:
-            # Tokens before heads, as the caller will lay them out. Padded queries stay zero.
-            out = q.new_zeros(q.transpose(1, 2).shape).transpose(1, 2)
-        for i, plan in plans.items():
-            sample = call.samples[i]
-            real = (i, slice(None), slice(None if mask is None else sample.video_stop + sample.text_length))
-            if report := attend_sample(plan, q[real], k[real], v[real], sample.video_start, call.scale, out[real]):
-                reports[i], backend = report, plan.backend
-            else:
-                reasons.add("tolerance needs every block")
-        for reason in reasons:
-            self.stats.count_dense(reason)
-        if not reports:
-            return dense(q, k, v, mask), []
-        for i in set(range(len(q))) - reports.keys():
-            out[i] = dense(q[i, None], k[i, None], v[i, None], None if mask is None else mask[i, None])[0]
-        error = torch.stack([report.error for report in reports.values()]).mean()
-        self.stats.count_sparse(backend.name, statistics.fmean(report.density for report in reports.values()), error)
-        return out, list(reports.values())
+        lengths = self._real_lengths(call)
+        routes = [self._route(call, sample, lengths is not None, dense_above) for sample in call.samples]
+        if lengths is None or (call.mask is None and not any(isinstance(route, Plan) for route in routes)):
+            reasons = {route for route in routes if isinstance(route, str)} or {"unknown token layout"}
+            self.stats.count_dense(*reasons)
+            return self._dense(call, slice(None), None, reasons <= _COMPARABLE, dense), []
 
-    def _route(self, call: Call, sample: SampleLayout, dense_above: float) -> Plan | str:
+        # Tokens before heads, as the caller will lay them out.
+        out = call.q.new_empty(call.q.transpose(1, 2).shape).transpose(1, 2)
+        reasons, reports = set(), []
+        for i, (route, length) in enumerate(zip(routes, lengths, strict=True)):
+            out[i, :, length:] = 0
+            if isinstance(route, Plan) and (report := self._sparse(call, i, length, route, out)):
+                reports.append(report)
+                backend = route.backend
+            else:
+                reasons.add(reason := route if isinstance(route, str) else "tolerance needs every block")
+                out[i, :, :length] = self._dense(call, slice(i, i + 1), length, reason in _COMPARABLE, dense)[0]
+        self.stats.count_dense(*reasons)
+        if reports:
+            error = torch.stack([report.error for report in reports]).mean()
+            self.stats.count_sparse(backend.label, statistics.fmean(report.density for report in reports), error)
+        return out, reports
+
+    def _real_lengths(self, call: Call) -> list[int] | None:
+        """Of each sample without its padding; None if the call must stay as the model made it."""
+        if self.settings.sparsity == 0 or not _layout_fits(call):
+            return None
+        return real_lengths(call.mask, call.samples, call.q.shape[2])
+
+    def _sparse(self, call: Call, i: int, length: int, plan: Plan, out: Tensor) -> Report | None:
+        q, k, v, out = (x[i, :, :length] for x in (call.q, call.k, call.v, out))
+        start = mark(q.device)
+        if report := attend_sample(plan, q, k, v, call.samples[i].video_start, call.scale, out):
+            self.stats.count_time(Timed(_shape_of(call), True, 1, start, mark(q.device)))
+        return report
+
+    def _dense(self, call: Call, samples: slice, length: int | None, timed: bool, dense: Dense) -> Tensor:
+        """Given a `length`, the padding is sliced off: a mask rules out the fast kernels, and Ascend squares it."""
+        q, k, v = (x[samples, :, :length] for x in call[:3])
+        start = mark(q.device) if timed else None
+        out = dense(q, k, v, call.mask if length is None else None)
+        if timed:
+            self.stats.count_time(Timed(_shape_of(call), False, len(q), start, mark(q.device)))
+        return out
+
+    def _route(self, call: Call, sample: SampleLayout, only_padded: bool, dense_above: float) -> Plan | str:
         """A plan, or the reason to run dense."""
-        settings, (batch, _, tokens, _) = self.settings, call.q.shape
+        settings = self.settings
         if settings.sparsity == 0:
             return "sparsity 0"
-        if not call.q.shape == call.k.shape == call.v.shape or sample.video_stop > tokens:
-            return "unknown token layout"
-        is_padding = call.mask is not None and sample.text_length >= 0 and call.mask.shape == (batch, 1, 1, tokens)
-        if call.mask is not None and not is_padding:
-            return "attention mask"
+        if not only_padded:
+            return "attention mask" if _layout_fits(call) else "unknown token layout"
         if (backend := backend_for(settings, call.q)) is None:
             return "no kernel"
         # Planned on dense steps too, so that a bad frame fails at once and not after the warm-up.
@@ -100,3 +124,12 @@ class Router:
         if sample.noise > (dense_above if settings.dense_above == "auto" else settings.dense_above) + 1e-6:
             return "warm-up"
         return "early layer" if call.layer < settings.dense_layers else plan
+
+
+def _layout_fits(call: Call) -> bool:
+    ends = [sample.video_stop for sample in call.samples]
+    return call.q.shape == call.k.shape == call.v.shape and bool(ends) and max(ends) <= call.q.shape[2]
+
+
+def _shape_of(call: Call) -> tuple[object, ...]:
+    return call.q.device, call.q.dtype, *call.q.shape[1:]

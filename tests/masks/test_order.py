@@ -6,8 +6,10 @@ import torch
 from sparsevid import Settings
 from sparsevid.masks.frame import Frame
 from sparsevid.masks.moments import sample_moments
-from sparsevid.masks.order import order_tokens, take
-from sparsevid.ops.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
+from sparsevid.masks.order import order_tokens
+from sparsevid.ops.cpu import CpuBackend
+from sparsevid.ops.cpu_library import INSTRUCTION_SETS, instruction_sets
+from sparsevid.ops.gather import take
 from sparsevid.ops.registry import REFERENCE
 from sparsevid.plan import make_plan
 from tests.support.exact import randn
@@ -70,13 +72,6 @@ def test_rounding_noise_seldom_moves_a_token(orders):
     noisy = [x * (1 + 1e-7 * randn(*x.shape, seed=1)) for x in (q, k)]
     before, after = (torch.cat(orders("content", *pair, (8, 16, 16))).argsort(1) // 32 for pair in ((q, k), noisy))
     assert (before != after).float().mean() < 0.001
-
-
-@pytest.mark.parametrize(("tokens", "features"), [(2048, 32), (4096, 5)])
-def test_the_native_order_is_the_reference_s(backend, tokens, features):
-    points = randn(3, tokens + 9, features)[:, 9:] * torch.linspace(0.2, 2, features)
-    ours, expected = (b.content_order(points, 128, 32).argsort(1) // 32 for b in (backend, REFERENCE))
-    assert (ours != expected).float().mean() < 0.01
 
 
 def test_take_reads_every_layout():

@@ -9,6 +9,7 @@ from sparsevid.masks.budget import kept_share, plan_budget
 from sparsevid.masks.frame import Frame
 from sparsevid.masks.select import best_overall
 from sparsevid.ops.registry import BACKENDS
+from sparsevid.ops.stages import Stages
 from sparsevid.plan import make_plan
 from tests.support.exact import randn, to_blocks
 
@@ -108,7 +109,7 @@ def test_narrow_blocks_widen_for_a_long_tail_no_tail_or_a_long_video():
 
 def test_heads_and_rows_share_the_budget():
     scores = randn(3, 12, 16) + 9 * (torch.arange(3) == 1)[:, None, None]
-    kept, spent = best_overall(scores, plan_budget(12, 16, kept_share(0.25), Frame(2, 1, 1, 0)))
+    kept, spent = best_overall(Stages(), scores, plan_budget(12, 16, kept_share(0.25), Frame(2, 1, 1, 0)))
     assert kept.sum() == 432 == spent.density * kept.numel()
     assert all(part.all() for part in (kept[1], kept[..., :2], kept[..., -1], kept[:, 0]))
     free, free_scores = kept[:, 1:, 2:-1], scores[:, 1:, 2:-1]
@@ -117,6 +118,6 @@ def test_heads_and_rows_share_the_budget():
 
 def test_a_shared_budget_leaves_no_row_empty():
     scores = randn(2, 8, 16) + 9 * (torch.arange(8) == 3)[:, None]
-    kept, _ = best_overall(scores, plan_budget(8, 16, kept_share(0.875), Frame()))
+    kept, _ = best_overall(Stages(), scores, plan_budget(8, 16, kept_share(0.875), Frame()))
     assert kept.any(-1).all()
     assert kept.sum() == 32

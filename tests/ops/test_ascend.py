@@ -1,5 +1,6 @@
 """The Ascend back ends: against stand-ins, against the torch_npu wheel's schemas, and, marked `npu`, on an NPU."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -43,7 +44,7 @@ class AscendCases(KernelCases):
         super().test_the_shift_does_not_overflow_fp16(kernel)
 
     def test_tail_in_several_chunks(self, kernel, monkeypatch):
-        monkeypatch.setattr("sparsevid.ops.ascend.MAX_LOGITS", 1)
+        monkeypatch.setattr("sparsevid.ops.ascend.MAX_MASK", 1000)
         self.test_text_and_tail_share_the_softmax(kernel, 128)
 
     def test_a_batch_through_the_processor(self, kernel):
@@ -51,7 +52,7 @@ class AscendCases(KernelCases):
         inputs = {**hunyuan_inputs(4), "hidden_states": randn(2, 4, 5, 36, 38)}
         inputs = {name: value.to(self.device, self.dtype) for name, value in inputs.items()}
         toy = Toy(build("HunyuanVideo", **config, in_channels=4).to(self.device, self.dtype), inputs)
-        seen, settings = [], {"min_tokens": 0, "dense_layers": 0, "order": "content"}
+        seen, settings = [], {"min_tokens": 0, "dense_layers": 0}
         processor = sparsevid.BlitzProcessor(0.4, backend=kernel.name, **settings)
         processor.router.observer = seen.append
         toy.model.set_attn_processor(processor)
@@ -60,7 +61,7 @@ class AscendCases(KernelCases):
         for observation in seen:
             for sample, real in enumerate((1710 + 7, 1710 + 3)):
                 q, k, v, out = (x[sample, None, :, :real] for x in (*observation.call[:3], observation.out))
-                same = {"block_shape": (128, 512), "tail": 128, "order": "content", "backend": "reference"}
+                same = {"block_shape": (128, 256), "tail": 128, "backend": "reference"}
                 expected = sparsevid.sparse_attention(q, k, v, grid=(5, 18, 19), sparsity=0.4, **same)
                 assert relative_error(out.cpu(), expected.cpu().double()) < 0.01
 
@@ -77,6 +78,18 @@ class TestStandIns(AscendCases):
     @pytest.fixture(params=NAMES)
     def kernel(self, request, ascend):
         return BACKENDS[request.param]
+
+    def test_ascend_950(self, ascend, monkeypatch):
+        monkeypatch.setattr(stand_ins.torch_npu.npu, "get_device_name", lambda _: "Ascend950PR_9579")
+        self.check(BACKENDS["torch_npu"], *self.qkv(130, 300))
+
+    @pytest.mark.parametrize("aim", [{"sparsity": 0.5}, {"tolerance": 0.9}, {"ranking": "pooled", "order": "tiles"}])
+    def test_nothing_falls_to_the_ai_cpu(self, kernel, aim):
+        qkv = randn(3, 1, 2, 1207, 128, dtype=torch.bfloat16)
+        work = functools.partial(sparsevid.sparse_attention, *qkv, grid=(3, 20, 20), backend=kernel.name, **aim)
+        first = work()  # the self-check and the cached tables run on the host
+        with stand_ins.RefuseAiCpu():
+            assert torch.equal(work(), first)
 
 
 @pytest.mark.npu

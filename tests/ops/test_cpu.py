@@ -7,13 +7,26 @@ import pytest
 import torch
 
 from sparsevid.ops import block_sparse_attention
-from sparsevid.ops.cpu import INSTRUCTION_SETS, CpuBackend, instruction_sets
+from sparsevid.ops.cpu import CpuBackend
+from sparsevid.ops.cpu_library import INSTRUCTION_SETS, instruction_sets
 from sparsevid.ops.reference import ReferenceBackend
 from tests.support.exact import assert_matches, exact_attention, randn, random_blocks, to_sabi
+from tests.support.int8_cases import Int8Cases
 from tests.support.kernel_cases import KernelCases
+from tests.support.stage_cases import StageCases
 
 
-class TestCpuKernels(KernelCases):
+class TestInt8Reference(Int8Cases):
+    @pytest.fixture
+    def kernel(self):
+        return ReferenceBackend("int8")
+
+
+class TestCpuKernels(KernelCases, StageCases):
+    @pytest.fixture
+    def stages(self, kernel):
+        return kernel.stages
+
     @pytest.fixture(params=[*INSTRUCTION_SETS, "reference"])
     def kernel(self, request):
         if request.param == "reference":

@@ -7,10 +7,12 @@ import torch
 
 import sparsevid
 from sparsevid.ops import block_sparse_attention
-from sparsevid.ops.cpu import CpuBackend
-from sparsevid.ops.registry import BackendError, choose_backend
+from sparsevid.ops.cpu import CpuBackend, CpuStages
+from sparsevid.ops.problem import Case
+from sparsevid.ops.registry import BackendError, choose_backend, examine
+from sparsevid.ops.stages import Stages
 from tests.support.ascend import blitz_sparse_attention as sound
-from tests.support.exact import randn
+from tests.support.exact import clustered, randn
 from tests.support.models import SMALL, wan
 
 CPU = torch.device("cpu")
@@ -50,7 +52,7 @@ def choose(name="auto"):
 
 def test_blitz_comes_first_and_the_generator_is_untouched(npu):
     state = torch.get_rng_state()
-    assert (choose().name, choose().block_shape) == ("blitz", (128, 512))
+    assert (choose().name, choose().block_shape) == ("blitz", (128, 256))
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -80,7 +82,7 @@ def test_a_missing_back_end_that_is_named_raises_at_once(fresh_registry, monkeyp
     ("change", "message"),
     [
         ({"device_type": None}, "no kernel for cpu devices"),
-        ({"squared_attention": lambda self, q, keys, block: q.new_ones(2, 2, keys.shape[1])}, "scores are wrong"),
+        ({"attend_ordered": lambda self, problem, orders, out: out.copy_(problem.q[0])}, "misreads the order"),
         ({"attend": lambda self, problem: (problem.q, problem.q[..., 0])}, "output is wrong"),
     ],
 )
@@ -98,3 +100,39 @@ def test_the_operator_still_obeys_its_mask_without_a_kernel(fresh_registry):
     with pytest.warns(RuntimeWarning, match="head dims up to 256"):
         out, _ = block_sparse_attention(q, q, q, sabi)
     torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, q[:, :, :128], q[:, :, :128]))
+
+
+WRONG_STEPS = {
+    "inverse_root": lambda gram: gram,
+    "content_order": lambda points, spans: torch.arange(points.shape[1])[None],
+    "run_statistics": lambda k, v, order, *others: Stages().run_statistics(k, v, order.sort().values, *others),
+    "squared_attention": lambda q, order, *others: Stages().squared_attention(q, order, *others).sqrt(),
+    "highest": lambda scores, count: scores >= scores.topk(count).values[-1],
+    "sabi": lambda kept: 1 / 0,
+}
+
+
+@pytest.mark.parametrize("step", WRONG_STEPS)
+def test_a_wrong_fused_step_gives_way_to_pytorch_s(fresh_registry, monkeypatch, step):
+    q, k, v = clustered(1024)
+    expected = sparsevid.sparse_attention(q, k, v, grid=(4, 16, 16), backend="reference")
+    monkeypatch.setattr(CpuStages, step, staticmethod(WRONG_STEPS[step]))
+    with pytest.warns(RuntimeWarning, match=f"its fused step {step} (is wrong|raised [^,]*). Using cpu"):
+        torch.testing.assert_close(sparsevid.sparse_attention(q, k, v, grid=(4, 16, 16)), expected)
+
+
+def test_a_device_on_which_pytorch_s_step_is_wrong_too_runs_dense(fresh_registry, monkeypatch):
+    monkeypatch.setattr(Stages, "highest", lambda self, scores, count: scores > 0)
+    with pytest.warns(RuntimeWarning, match="its step highest is wrong. Attention is not accelerated"):
+        assert choose() is None
+
+
+def test_the_self_check_leaves_the_device_s_autocast(fresh_registry, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "sparsevid.ops.registry.self_check", lambda *_: seen.append(torch.is_autocast_enabled("xla")) or "x"
+    )
+    monkeypatch.setattr(CpuBackend, "why_unfit", lambda *_: None)
+    with torch.autocast("xla", torch.bfloat16):  # any device but the CPU
+        examine(CpuBackend(), Case(torch.device("xla"), torch.bfloat16, 128, (128, 128)))
+    assert seen == [False]

@@ -1,10 +1,12 @@
 """Strict stand-ins for torch_bsa and torch_npu. They compute what the kernels compute, and raise on every
 call that the real ones would get silently wrong."""
 
+import contextlib
 import itertools
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.exact import exact_attention, to_blocks, token_mask
 
@@ -35,6 +37,7 @@ def blitz_sparse_attention(
     (batch, heads, queries, dim), keys = query.shape, key.shape[2]
     rows, columns = -(-queries // block_shape[0]), -(-keys // block_shape[1])
     assert (input_layout, batch, dim, query.dtype) == ("BNSD", 1, 128, torch.bfloat16)
+    assert torch_npu.npu.current == query.device
     assert all(x.is_contiguous() for x in (query, key, value, sabi))
     assert heads == num_heads == key.shape[1]
     assert num_key_value_heads in (0, heads)
@@ -55,7 +58,8 @@ def blitz_sparse_attention(
 def _block_sparse_attention(a):
     assert a.q_input_layout == a.kv_input_layout == "BNSD"
     assert a.query.dtype in (torch.float16, torch.bfloat16)
-    assert a.inner_precise == 0 or a.query.dtype == torch.float16
+    is_950 = "950" in torch_npu.npu.get_device_name(a.query.device)
+    assert a.inner_precise in ((4,) if is_950 else (0, 1) if a.query.dtype == torch.float16 else (0,))
     assert a.query.shape[3] in (64, 128)
     assert a.num_key_value_heads == a.key.shape[1]
     assert a.block_shape[1] % 128 == 0
@@ -68,13 +72,19 @@ def _block_sparse_attention(a):
 
 
 def _fusion_attention(a):
-    assert a.head_num == a.query.shape[1]
-    if a.input_layout == "BNSD":
-        assert a.atten_mask is None
-        out, lse = exact_attention(a.query, a.key, a.value, scale=a.scale)
-        peak = (a.query.double() @ a.key.double().mT * a.scale).amax(-1)
+    if a.input_layout in ("BNSD", "BSND"):
+        assert all(x.is_contiguous() for x in (a.query, a.key, a.value))
+        heads_axis, visible = a.input_layout.index("N"), None if a.atten_mask is None else ~a.atten_mask
+        q, k, v = (x.transpose(1, heads_axis) for x in (a.query, a.key, a.value))
+        assert a.head_num == q.shape[1]
+        if visible is not None:
+            assert (visible.dtype, visible.shape, a.sparse_mode) == (torch.bool, (*q.shape[:3], k.shape[2]), 0)
+            assert visible.any(-1).all()
+        out, lse = exact_attention(q, k, v, visible, a.scale)
+        peak = lse - 1.5  # any split of the lse between the two will do
         peak, total = (x.float()[..., None].expand(-1, -1, -1, 8) for x in (peak, (lse - peak).exp()))
-        return out.to(a.query.dtype), peak, total, None, 0, 0, 0
+        return out.to(q.dtype).transpose(1, heads_axis), peak, total, None, 0, 0, 0
+    assert a.head_num == a.query.shape[1]
     assert a.input_layout == "TND"
     assert (a.actual_seq_qlen[-1], a.actual_seq_kvlen[-1]) == (len(a.query), len(a.key))
     assert 0 not in a.actual_seq_qlen
@@ -102,8 +112,38 @@ def _with_schema(name, compute):
     return call
 
 
+class _Npu:
+    current = None
+
+    def get_device_name(self, device):
+        return "Ascend910B2"
+
+    @contextlib.contextmanager
+    def device(self, device):
+        self.current = device
+        yield
+        self.current = None
+
+
+class RefuseAiCpu(TorchDispatchMode):
+    """Raises on the operations that an NPU leaves to its slow scalar cores."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__.rstrip("_")
+        if name == "scatter":
+            assert args[0].dtype not in (torch.int64, torch.bool), f"{func} on {args[0].dtype}"
+        if name == "cumsum":
+            assert result.dtype != torch.int64, f"{func} on int64"
+        if name in ("sort", "topk"):
+            assert args[0].is_floating_point(), f"{func} on integers"
+        if name == "index_put":
+            assert len({index.shape for index in args[1]}) == 1, f"{func} with indices of unequal shape"
+        return result
+
+
 library = torch.library.Library("stand_in_npu", "FRAGMENT")
 torch_npu = SimpleNamespace(
+    npu=_Npu(),
     npu_block_sparse_attention=_with_schema("npu_block_sparse_attention", _block_sparse_attention),
     npu_fusion_attention=_with_schema("npu_fusion_attention", _fusion_attention),
 )

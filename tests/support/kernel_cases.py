@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sparsevid.ops.problem import KeysValues, Problem
+from sparsevid.ops.problem import KeysValues, Orders, Problem
 from sparsevid.ops.tail import Tail
 from tests.support.exact import (
     assert_matches,
@@ -16,6 +16,7 @@ from tests.support.exact import (
     to_sabi,
     token_mask,
 )
+from tests.support.stage_cases import in_order, shuffles
 
 
 def tail_of(k, v, group):
@@ -89,10 +90,17 @@ class KernelCases:
         out, _ = kernel.attend(Problem(q, k, v, sabi, (128, 128), 128**-0.5, tail=tail))
         assert out.max() == 65504
 
-    @pytest.mark.parametrize(("queries", "block"), [(300, 128), (70, 32), (300, 256)])
-    def test_squared_attention(self, kernel, queries, block):
-        q, centroids = randn(queries, 2, 128, dtype=self.dtype).transpose(0, 1), randn(2, 77, 128, seed=1) / 6
-        squares = (q.double() @ centroids.double().mT).softmax(-1).square()
-        expected = torch.stack([row.sum(1) for row in squares.split(block, 1)], 1)
-        result = kernel.squared_attention(q.to(self.device), centroids.to(self.device), block)
-        torch.testing.assert_close(result.cpu().double(), expected, atol=0, rtol=1e-4 if self.device == "cpu" else 0.1)
+    @pytest.mark.parametrize("max_copy", [2**26, 1], ids=["all heads", "head by head"])
+    def test_follows_the_orders_and_leaves_other_queries_alone(self, kernel, monkeypatch, max_copy):
+        monkeypatch.setattr("sparsevid.ops.gather.MAX_COPY", max_copy)
+        q, k, v = randn(3, 1, 300, 2, 128, dtype=self.dtype).transpose(2, 3)
+        orders, kept = Orders(shuffles(2, 300)[:, :140], shuffles(2, 300, seed=1)), random_blocks(1, 2, 2, 3)
+        rows, keys, values = (in_order(x[0], order)[None] for x, order in ((q, orders.q), (k, orders.k), (v, orders.k)))
+        text = KeysValues(k[:, :, :3].to(self.device), v[:, :, 3:6].to(self.device))
+        tail = tail_of(keys.to(self.device), values.to(self.device), 64)
+        problem = Problem(*(x.to(self.device) for x in (q, k, v, to_sabi(kept))), (128, 128), 128**-0.5, text, tail)
+        out = torch.zeros_like(problem.q[0])
+        kernel.attend_ordered(problem, Orders(*(x.to(self.device) for x in orders)), out)
+        expected, lse = exact_with_tail(rows, keys, values, kept, (128, 128), 64, *(x.cpu() for x in text))
+        assert_matches((in_order(out.cpu(), orders.q)[None], lse.float()), (expected, lse))
+        assert out.any(-1).sum() == 2 * 140

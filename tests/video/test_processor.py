@@ -60,6 +60,7 @@ def test_default_settings_run_4096_tokens_sparse_and_short_videos_dense():
     model(**common(randn(2, 4, 16, 32, 32)))
     model(**common(randn(2, 4, 2, 32, 32)))
     sparse_part = f"density 0.50 and error {processor.stats.error:.2g} in 1 sparse calls"
+    sparse_part += f" at {processor.stats.speedup:.2f}x the dense speed"
     assert str(processor.stats) == f"back end cpu, {sparse_part}, 3 dense (2 short sequence, 1 early layer)"
 
 

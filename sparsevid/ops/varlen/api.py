@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..autocast import without_autocast
 from ..checks import check_same_kind
 from ..registry import BackendError
 from ..selfcheck import agrees
@@ -104,10 +105,10 @@ def _self_check(path: str, device: torch.device, dtype: torch.dtype, dim: int, n
     for causal in (False, True):
         on_host = PackedProblem(q.float(), k.float(), v.float(), lengths, lengths, 1.5 * dim**-0.5, causal)
         try:
-            out = (
-                PATHS[path](dataclasses.replace(on_host, q=q.to(device), k=k.to(device), v=v.to(device))).float().cpu()
-            )
-            fault = fault or (None if agrees(out, attend_one_by_one(on_host)) else "its output is wrong")
+            there = dataclasses.replace(on_host, q=q.to(device), k=k.to(device), v=v.to(device))
+            with without_autocast(torch.device("cpu")), without_autocast(device):
+                out, expected = PATHS[path](there).float().cpu(), attend_one_by_one(on_host)
+            fault = fault or (None if agrees(out, expected) else "its output is wrong")
         except Exception as error:  # a vendor's kernel may raise anything
             fault = f"it raised {type(error).__name__}: {error}"
     if fault and not named:

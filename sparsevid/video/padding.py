@@ -1,0 +1,42 @@
+"""Tells a mask that only hides the text's padding, which can be sliced off instead, from any other."""
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .layout import SampleLayout
+
+# Masks that were found to be padding. Looking waits for the device, and a model's layers usually share one mask.
+_CONFIRMED = WeakIdKeyDictionary()
+
+
+def padding_mask(samples: list[SampleLayout], tokens: int, device: torch.device) -> Tensor:
+    """Bool [batch, 1, 1, tokens]."""
+    positions, lengths = torch.arange(tokens, device=device), _lengths(samples)
+    mask = torch.stack([positions < length for length in lengths])[:, None, None]
+    _CONFIRMED[mask] = _state(mask, lengths)
+    return mask
+
+
+def real_lengths(mask: Tensor | None, samples: list[SampleLayout], tokens: int) -> list[int] | None:
+    """Each sample's tokens before its padding; None if `mask` does anything else."""
+    if mask is None:
+        return [tokens] * len(samples)
+    if mask.shape != (len(samples), 1, 1, tokens) or mask.dtype != torch.bool:
+        return None
+    if any(sample.text_length < 0 for sample in samples):
+        return None
+    lengths = _lengths(samples)
+    if _CONFIRMED.get(mask) != _state(mask, lengths):
+        if not torch.equal(mask, padding_mask(samples, tokens, mask.device)):
+            return None
+        _CONFIRMED[mask] = _state(mask, lengths)
+    return lengths
+
+
+def _lengths(samples: list[SampleLayout]) -> list[int]:
+    return [sample.video_stop + sample.text_length for sample in samples]
+
+
+def _state(mask: Tensor, lengths: list[int]) -> tuple[int, ...]:
+    return 0 if mask.is_inference() else mask._version, *lengths
