@@ -52,11 +52,7 @@ void describe_run(const Describing& d, int64_t head, int64_t run, DescribingWork
       UNROLLED for (int j = 0; j < kPanelVectors; ++j) strays[i] += products[i * kPanelVectors + j] * offsets[j];
     }
   }
-  d.stray[index] = d.reach[index] = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const float stray = std::max(sum_lanes(strays[i]), 0.f);
-    d.stray[index] += stray * share;
-    d.reach[index] += std::exp(std::min(std::sqrt(stray), kMaxReach)) * share;
-  }
+  for (int64_t i = 0; i < count; ++i)
+    d.strays[head * d.tokens + run * d.group + i] = std::max(sum_lanes(strays[i]), 0.f);
   d.value_power[index] = sum_lanes(value_power) * share;
 }

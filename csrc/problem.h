@@ -50,9 +50,10 @@ struct Scoring {
 struct Describing {
   TensorView k, v;  // one sample, of `dtype`
   Order order;
-  const float* moment;                  // [heads, dim, dim], symmetric
-  float *mean_k, *mean_v;               // [heads, runs, dim]
-  float *stray, *reach, *value_power;  // [heads, runs]
+  const float* moment;     // [heads, dim, dim], symmetric
+  float *mean_k, *mean_v;  // [heads, runs, dim]
+  float* value_power;      // [heads, runs]
+  float* strays;           // [heads, tokens]
   int64_t heads, tokens, dim, group, dtype;
 };
 

@@ -87,8 +87,6 @@ struct ScoringWorkspace {
   AlignedFloats token, q, weights, sums;
 };
 
-constexpr float kMaxReach = 15;  // as in sparsevid/ops/stages.py
-
 // One per thread.
 struct DescribingWorkspace {
   explicit DescribingWorkspace(const Describing& d)

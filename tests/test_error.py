@@ -50,7 +50,7 @@ def test_the_tail_s_covariances_are_those_within_the_runs():
         assert relative_error(ours, expected) < 0.05
 
 
-@pytest.mark.parametrize("length", [32, 3200])
+@pytest.mark.parametrize("length", [20, 32, 3200])
 @pytest.mark.parametrize("share", [1, 0.1])
 @pytest.mark.parametrize(
     "blocks", [{}, {"block_shape": (128, 128), "tail": 64}, {"block_shape": (128, 256), "tail": 128}]

@@ -23,7 +23,7 @@ def call_of(layer, batch=1, frames=2, side=8, device="cpu", dtype=torch.float32)
 def timed(monkeypatch):
     """Layer 0 is dense. Each sample of a call takes the given seconds."""
     router, clock, attend_sample = route.Router(Settings(min_tokens=0)), SimpleNamespace(now=0), route.attend_sample
-    monkeypatch.setattr(timings, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(timings, "synchronized_clock", lambda _: clock.now)
 
     def run(layer, seconds, **shape):
         def sparse(*args):

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from ..ops.gather import take
+from ..ops.pooling import group_means
 from ..ops.stages import RunStatistics, Stages
 from ..ops.tail import Tail
 from .moments import Moments
 from .sampling import spread_indices
 
 SAMPLED_KEYS = 2048  # for the tail's covariances; all of 8192 keys lower the error by only 3%
+MAX_REACH = 15.0  # in logits; it keeps the scores within fp32's range
 
 
 class Runs(NamedTuple):
@@ -33,7 +35,8 @@ def describe_runs(
 ) -> Runs:
     """Of runs of `group` tokens in `order`. Skipped runs are `dropped`, or in the tail."""
     statistics = stages.run_statistics(k, v, order, group, moments.query_moment * scale**2)
-    mean_k, mean_v, stray, reach, value_power = statistics
+    mean_k, mean_v, value_power, strays = statistics
+    stray, reach = (group_means(x[..., None], group)[..., 0] for x in (strays, _reaches(strays)))
     value_spread = (value_power - torch.linalg.vector_norm(mean_v, dim=-1).square()).clamp(min=0)
     # A run of equal values still does harm if its attention is misjudged.
     value_spread = value_spread.add(value_spread.mean(-1, keepdim=True), alpha=0.01)
@@ -42,8 +45,18 @@ def describe_runs(
     covariances = _pooled_covariances(k, v, order, group, statistics, stray * value_spread)
     tail = Tail(mean_k[None].to(k.dtype), mean_v[None].to(v.dtype), group, *(x[None] for x in covariances))
     centroids = (mean_k - mean_k.mean(1, keepdim=True)).mul_(scale)
-    # A lone outlier hardly moves its centroid, but the attention that it can draw grows exponentially: hence the reach.
     return Runs(tail, centroids, reach.square() * (harm / harm.mean().clamp(min=1e-30)))
+
+
+def _reaches(strays: Tensor) -> Tensor:
+    """How many times its centroid's attention each key may draw.
+
+    A lone outlier hardly moves its centroid, so the queries that lean towards it give no sign of that. Beyond twice the
+    head's usual distance, a key is therefore judged by such a query, and not by the average one.
+    """
+    distance = strays.sqrt()
+    excess = distance.sub(distance.mean(1, keepdim=True), alpha=2).clamp_(min=0)
+    return distance.add_(excess, alpha=3).clamp_(max=MAX_REACH).exp_()
 
 
 def _pooled_covariances(

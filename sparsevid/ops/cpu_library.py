@@ -47,7 +47,7 @@ class Describing(ctypes.Structure):
     _fields_ = (
         *_fields(TensorView, "k v"),
         ("order", Order),
-        *_fields(c_void_p, "moment mean_k mean_v stray reach value_power"),
+        *_fields(c_void_p, "moment mean_k mean_v value_power strays"),
         *_fields(c_int64, "heads tokens dim group dtype"),
     )
 

@@ -17,25 +17,21 @@ from .tail import estimate_dtype
 
 MAX_LOGITS = 2**26  # of four bytes, at a time
 NEWTON_STEPS = 18  # with 8 the weak directions fade, and the error rises by a tenth
-MAX_REACH = 15.0  # in logits; it keeps the scores within fp32's range. csrc/workspace.h has the same
 
 
 class RunStatistics(NamedTuple):
-    """fp32 means over each run: [heads, runs, dim] for the first two, and [heads, runs] for the rest.
+    """All fp32. A key's stray is the mean square, over the queries, of how far its logit lies from its centroid's."""
 
-    A key's stray is the mean square, over the queries, of how far its logit lies from its centroid's.
-    """
-
-    mean_k: Tensor
+    mean_k: Tensor  # [heads, runs, dim]
     mean_v: Tensor
-    stray: Tensor
-    reach: Tensor  # of exp(√stray)
-    value_power: Tensor  # of the values' squared length
+    value_power: Tensor  # [heads, runs]: the mean squared length of the values
+    strays: Tensor  # [heads, tokens], in order
 
     @classmethod
     def empty(cls, k: Tensor, runs: int) -> "RunStatistics":
-        means = k.new_empty(2, len(k), runs, k.shape[2], dtype=torch.float32)
-        return cls(*means, *means.new_empty(3, len(k), runs))
+        heads, tokens, dim = k.shape
+        shapes = (heads, runs, dim), (heads, runs, dim), (heads, runs), (heads, tokens)
+        return cls._make(k.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
 class Stages:
@@ -62,9 +58,9 @@ class Stages:
             of_keys = _of_keys(take(k[heads], order[heads]), group, moment[heads])
             parts.append((*of_keys, *_of_values(take(v[heads], order[heads]), group)))
         mean_k, strays, mean_v, lengths = (torch.cat(part) for part in zip(*parts, strict=True))
-        strays = strays.clamp(min=0)
-        per_key = torch.stack([strays, strays.sqrt().clamp(max=MAX_REACH).exp(), lengths.square()], -1)
-        return RunStatistics(mean_k, mean_v, *group_means(per_key, group).unbind(-1))
+        return RunStatistics(
+            mean_k, mean_v, group_means(lengths.square()[..., None], group)[..., 0], strays.clamp(min=0)
+        )
 
     def squared_attention(self, q: Tensor, order: Tensor, centroids: Tensor, block_q: int) -> Tensor:
         """fp32 [heads, rows, count]: each query's softmax over the centroids, squared and summed over its row.

@@ -9,7 +9,7 @@ from .gather import with_dense_rows
 from .parts import MIN_SAMPLE, Span, parts_by_level, shuffled
 from .pooling import as_runs
 from .sabi import block_count
-from .stages import MAX_REACH, RunStatistics, Stages
+from .stages import RunStatistics, Stages
 from .tail import estimate_dtype
 from .triton_launch import Launch, dim_arguments, order_arguments, token_arguments
 
@@ -37,7 +37,7 @@ class TritonStages(Stages):
             "Keys": torch.empty_like(order),
         }
         for parts, sample in _levels(spans, points.device):
-            # Each thread holds 64 numbers of the sample, or 32 of a small one.
+            # Each thread holds at most 64 numbers of the sample.
             sizes = {"tokens": tokens, "SAMPLE": sample, "STEP": 4 * sample, "num_warps": max(2, sample // 64)}
             sizes["maxnreg"] = MAX_REGISTERS
             self.launch("order.cut_parts", (len(parts), heads), {**tensors, "Parts": parts, **sizes})
@@ -49,9 +49,9 @@ class TritonStages(Stages):
         arguments = {
             **token_arguments(k=with_dense_rows(k), v=with_dense_rows(v)),
             **order_arguments(order), **dim_arguments(dim),
-            **dict(zip(("MeanK", "MeanV", "Stray", "Reach", "ValuePower"), statistics, strict=True)),
+            **dict(zip(("MeanK", "MeanV", "ValuePower", "Strays"), statistics, strict=True)),
             "Moment": moment.to(estimate_dtype(k)).contiguous(), "tokens": tokens, "group": group,
-            "TILE": 64, "MAX_REACH": MAX_REACH, "num_warps": 8, "maxnreg": MAX_REGISTERS,
+            "TILE": 64, "num_warps": 8, "maxnreg": MAX_REGISTERS,
         }  # fmt: skip
         self.launch("scores.run_statistics", (runs, heads), arguments)
         return statistics

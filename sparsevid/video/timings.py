@@ -1,6 +1,5 @@
 """Times a run's own sparse and dense calls, by device events, so that no call waits for its device."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -8,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..devices import synchronized_clock
+
 
 class _HostEvent:
-    """A CPU's work is done when its call returns."""
+    """Read off the clock, as a CPU's work is done when its call returns."""
 
-    def __init__(self) -> None:
-        self.seconds = time.perf_counter()
+    def __init__(self, device: torch.device) -> None:
+        self.seconds = synchronized_clock(device)
 
     def query(self) -> bool:
         return True
@@ -24,8 +25,8 @@ class _HostEvent:
 
 def mark(device: torch.device) -> Any:
     """An event at the end of the work that is queued so far."""
-    if device.type == "cpu":
-        return _HostEvent()
+    if device.type not in ("cuda", "npu"):
+        return _HostEvent(device)
     module = torch.get_device_module(device)
     event = module.Event(enable_timing=True)
     event.record(module.current_stream(device))

@@ -51,10 +51,11 @@ def compile_for(name, arguments, capability):
     options = {key: value for key, value in arguments.items() if key not in kernel.arg_names}
     constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or arguments[p.name] is None}
     signature = {key: "constexpr" if key in constants else mangle_type(arguments[key]) for key in kernel.arg_names}
+    may_align = [p for p in kernel.params if not (p.do_not_specialize or p.do_not_specialize_on_alignment)]
     aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, (key, kind) in enumerate(signature.items())
-        if kind.startswith("*") or (kind == "i32" and arguments[key] % 16 == 0)
+        (p.num,): [["tt.divisibility", 16]]
+        for p in may_align
+        if signature[p.name].startswith("*") or (signature[p.name] == "i32" and arguments[p.name] % 16 == 0)
     }
     return triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), options)
 

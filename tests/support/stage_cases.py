@@ -53,9 +53,11 @@ class StageCases:
         for run, members in enumerate(order.split(group, 1)):
             keys, values = in_order(k, members).double(), in_order(v, members).double()
             strays = ((keys - keys.mean(1, keepdim=True)) @ queries.double().mT).square().mean(2)
-            per_key = keys, values, strays, strays.sqrt().exp(), values.square().sum(2)
-            for ours, expected in zip(found, per_key, strict=True):
-                assert relative_error(ours[:, run].cpu(), expected.mean(1)) < self.tolerance
+            ours = *(x[:, run] for x in found[:3]), found.strays.split(group, 1)[run]
+            for x, expected in zip(
+                ours, (keys.mean(1), values.mean(1), values.square().sum(2).mean(1), strays), strict=True
+            ):
+                assert relative_error(x.cpu(), expected) < self.tolerance
 
     @pytest.mark.parametrize(("queries", "block"), [(300, 128), (70, 32), (300, 256)])
     def test_squared_attention(self, stages, queries, block):

@@ -108,7 +108,11 @@ def _absorb_extras(
     return out, total, peak
 
 
-@triton.jit
+# Each new prompt length, size and group of heads would otherwise compile the kernel again.
+@triton.jit(
+    do_not_specialize=["order_head", "queries", "keys", "centroids", "extras", "sabi_width"],
+    do_not_specialize_on_alignment=["Order", "Sabi", "Kept", "Lse"],
+)
 def block_sparse(
     Q, Order, K, V, KTiles, VTiles, Sabi, Out, Lse,
     ExtraK, ExtraV, ExtraBias, ExtraBlock, Kept, KeyCovariance, KeyValueCovariance,

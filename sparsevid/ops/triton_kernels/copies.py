@@ -6,7 +6,7 @@ import triton.language as tl
 from .loads import centred, gather_rows, load_channels, load_order, to_int8
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["order_head", "keys"], do_not_specialize_on_alignment=["Order"])
 def ordered_copy(
     K, V, Order, OutK, OutV, MeanQ, MeanK, Balance, ValueSteps, KeySteps, KeyBias,
     k_head, k_token, v_head, v_token, order_head, keys,

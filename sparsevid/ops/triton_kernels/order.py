@@ -54,7 +54,7 @@ def _axis(Points, Order, count, SAMPLE: tl.constexpr):
     return axis
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def cut_parts(Points, Parts, Order, Members, Keys, tokens, SAMPLE: tl.constexpr, STEP: tl.constexpr):
     """Rewrites each part of `Order`. `Members` and `Keys` are scratch of the same shape."""
     Parts, head = Parts + 4 * tl.program_id(0), tl.program_id(1).to(tl.int64)

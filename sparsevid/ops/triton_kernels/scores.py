@@ -6,11 +6,11 @@ import triton.language as tl
 from .loads import LOG2_E, gather_rows, load_order, load_rows
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["order_head", "tokens"])
 def run_statistics(
-    K, V, Order, Moment, MeanK, MeanV, Stray, Reach, ValuePower,
+    K, V, Order, Moment, MeanK, MeanV, ValuePower, Strays,
     k_head, k_token, v_head, v_token, order_head, tokens, group,
-    DIM: tl.constexpr, WIDE_DIM: tl.constexpr, TILE: tl.constexpr, MAX_REACH: tl.constexpr,
+    DIM: tl.constexpr, WIDE_DIM: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """One program for each run and head. Its second pass over the keys finds them in the cache."""
     run, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -28,19 +28,15 @@ def run_statistics(
         powers += tl.sum(v * v, 1)
 
     moment = load_rows(Moment + head * DIM * DIM, 0, DIM, WIDE_DIM, DIM, WIDE_DIM)
-    strays, reaches = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     for first in tl.range(start, stop, TILE, num_stages=1):
         members = load_order(Order, first, stop, TILE)
         offsets = (gather_rows(K, k_token, members, 0, WIDE_DIM, DIM) - mean_k[None, :]).to(moment.dtype)
         stray = tl.maximum(tl.sum(tl.dot(offsets, moment, input_precision="ieee") * offsets, 1), 0.0)
-        strays += tl.where(members >= 0, stray, 0.0)
-        reaches += tl.where(members >= 0, tl.exp(tl.minimum(tl.sqrt(stray), MAX_REACH)), 0.0)
+        tl.store(Strays + head * tokens + first + tl.arange(0, TILE), stray, members >= 0)
 
     index, features = head * tl.num_programs(0) + run, tl.arange(0, WIDE_DIM)
     tl.store(MeanK + index * DIM + features, mean_k, features < DIM)
     tl.store(MeanV + index * DIM + features, mean_v, features < DIM)
-    tl.store(Stray + index, tl.sum(strays) * share)
-    tl.store(Reach + index, tl.sum(reaches) * share)
     tl.store(ValuePower + index, tl.sum(powers) * share)
 
 
@@ -52,7 +48,7 @@ def _logits(q, Centroids, first, runs, TILE_RUNS: tl.constexpr, DIM: tl.constexp
     return tl.where(first + tl.arange(0, TILE_RUNS)[None, :] < runs, logits, -float("inf"))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["order_head", "queries", "runs"])
 def squared_attention(
     Q, Order, Centroids, Out, q_head, q_token, order_head, queries, runs,
     DIM: tl.constexpr, WIDE_DIM: tl.constexpr, TILE_Q: tl.constexpr, TILE_RUNS: tl.constexpr,

@@ -17,7 +17,7 @@ def _narrowed(Counts, count, passes_done):
     return origin, found, rank
 
 
-@triton.jit(do_not_specialize=["count", "passes_done"])
+@triton.jit(do_not_specialize=["size", "count", "passes_done"])
 def count_scores(Scores, Counts, OwnCounts, size, stretch, count, passes_done, STEP: tl.constexpr):
     """One pass of the search for the `count`th highest score. `OwnCounts` keeps each program's share."""
     origin, found, _ = _narrowed(Counts, count, passes_done)
@@ -31,7 +31,7 @@ def count_scores(Scores, Counts, OwnCounts, size, stretch, count, passes_done, S
     tl.store(OwnCounts + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["size", "count"])
 def mark_highest(Scores, Counts, OwnCounts, Out, size, stretch, count, STEP: tl.constexpr):
     """Ties go to the earlier score. There are at most STEP programs."""
     origin, found, rank = _narrowed(Counts, count, PASSES)
@@ -45,7 +45,7 @@ def mark_highest(Scores, Counts, OwnCounts, Out, size, stretch, count, STEP: tl.
         tl.store(Out + places, chosen.to(tl.int8), places < size)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["columns"])
 def list_blocks(Kept, Sabi, columns, STEP: tl.constexpr):
     """One program for each row. Kept blocks fill it from the front, and the others pad it from the back."""
     row = tl.program_id(0).to(tl.int64) * columns
