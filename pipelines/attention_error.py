@@ -13,7 +13,7 @@ from error_study import chart, methods, tables
 from error_study.layers import dinov2_layers, vjepa_layers
 
 from sparsevid.footage.vjepa import PATCH, SIZE, read_clip
-from sparsevid.tables import format_table
+from sparsevid.output.tables import format_table
 
 TABLES = {
     "rivals": lambda layers: tables.errors(layers, methods.rivals()),

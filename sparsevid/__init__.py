@@ -10,11 +10,12 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .text.unpad import repad, unpad
-    from .video.enable import disable, enable
+    from .video.enable import disable, enable, stats
     from .video.model import VideoModel
     from .video.processor import BlitzProcessor
     from .video.table import register_model
 
+__version__ = "0.2.0"
 __all__ = [
     "BlitzProcessor",
     "Settings",
@@ -26,6 +27,7 @@ __all__ = [
     "register_model",
     "repad",
     "sparse_attention",
+    "stats",
     "unpad",
 ]
 
@@ -41,6 +43,7 @@ _LAZY = {
     "enable": ".video.enable",
     "register_model": ".video.table",
     "repad": ".text.unpad",
+    "stats": ".video.enable",
     "unpad": ".text.unpad",
 }
 

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from .error import probe_tokens, relative_error
 from .masks.frame import Frame, Grid
 from .masks.moments import sample_moments
 from .masks.order import order_tokens
 from .masks.plan import Plan
+from .masks.probes import probe_tokens, relative_error
 from .masks.runs import Runs, describe_runs
 from .masks.scores import error_scores, pooled_scores
 from .masks.select import best_in_each_row, best_overall
@@ -23,6 +22,7 @@ from .ops.checks import are_counts, check_qkv, is_count
 from .ops.gather import take
 from .ops.problem import KeysValues, Orders, Problem
 from .ops.sabi import block_count
+from .ops.sdpa import torch_sdpa
 from .plan import backend_for, make_plan
 from .settings import SCHEDULE_NAMES, Settings
 
@@ -123,12 +123,23 @@ def sparse_attention(
     scale: float | None = None,
     **settings: Any,
 ) -> Tensor:
-    """Sparse self-attention over [batch, heads, tokens, dim], with no padding and no backward pass.
+    """Sparse self-attention over a video and its text, with no padding and no backward pass.
 
-    The video is the row-major `grid` of (frames, height, width) tokens from `video_start` on; any other
-    tokens are text. `conditioning` counts the leading and trailing latent frames that are given images.
-    Give a `sparsity`, or a `tolerance` for the relative error. `settings` are block_shape, order, ranking, tail,
-    precision and backend. It runs dense where there is no kernel, and where the tolerance needs nearly every block.
+    It runs dense where there is no kernel, and where the tolerance needs nearly every block.
+
+    Args:
+        q, k, v: [batch, heads, tokens, dim].
+        grid: (frames, height, width) of the video's tokens, which lie in row-major order.
+        sparsity: The share of video-by-video blocks that is not computed exactly; 0.5 by default.
+        tolerance: Instead of a sparsity, the relative error to aim for.
+        frame: The (L, R, T, B) blocks that are always exact.
+        video_start: The video's first token. All tokens before and after the video are text.
+        conditioning: The counts of leading and trailing latent frames that are given images.
+        scale: Of the logits; dim ** -0.5 by default.
+        settings: block_shape, order, ranking, tail, precision and backend, as in `Settings`.
+
+    Returns:
+        [batch, heads, tokens, dim], in the dtype of `q`.
     """
     check_qkv(q, k, v)
     if not are_counts(grid, 3, least=1):
@@ -150,5 +161,5 @@ def sparse_attention(
     for i in range(len(q)):
         if not (plan and attend_sample(plan, q[i], k[i], v[i], video_start, scale, out[i])):
             with without_autocast(q.device):
-                out[i] = scaled_dot_product_attention(q[i, None], k[i, None], v[i, None], scale=scale)[0]
+                out[i] = torch_sdpa(q[i, None], k[i, None], v[i, None], scale=scale)[0]
     return out

@@ -1,6 +1,7 @@
 """Settles every "auto" for one sequence, and so makes its plan."""
 
 import math
+import warnings
 from fractions import Fraction
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from .masks.budget import check_frame_fits, kept_share, plan_budget
 from .masks.frame import Frame, Grid, auto_frame
 from .masks.plan import Plan
 from .ops.backend import Backend
+from .ops.out_of_memory import is_out_of_memory
 from .ops.problem import BlockShape
 from .ops.registry import choose_backend
 from .ops.sabi import MAX_COLUMNS, block_count
@@ -20,7 +22,14 @@ WIDE_BLOCK = 128  # keys: the narrowest that every back end takes
 
 def backend_for(settings: Settings, q: Tensor) -> Backend | None:
     block_shape = None if settings.block_shape == "auto" else settings.block_shape
-    return choose_backend(settings.backend, q.device, q.dtype, q.shape[-1], block_shape, settings.precision)
+    try:
+        return choose_backend(settings.backend, q.device, q.dtype, q.shape[-1], block_shape, settings.precision)
+    except Exception as error:
+        if settings.backend != "auto" or not is_out_of_memory(error):
+            raise
+    message = "sparsevid: the self-check ran out of memory, so this call is dense. The next call tries again."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return None
 
 
 def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tuple[int, int]) -> Plan:

@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 from types import SimpleNamespace
 
@@ -7,12 +8,21 @@ import torch
 from sparsevid.ops import registry
 from sparsevid.ops.varlen import api as varlen
 from tests.support import ascend as stand_ins
+from tests.support import transforms as torchvision_stand_in
 
 
 @pytest.fixture(autouse=True)
 def _inference():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _cosmos_resize(monkeypatch):
+    """Cosmos calls one function of torchvision, which has no build for torch's CPU wheel on PyPI."""
+    if importlib.util.find_spec("diffusers") and not importlib.util.find_spec("torchvision"):
+        cosmos = importlib.import_module("diffusers.models.transformers.transformer_cosmos")
+        monkeypatch.setattr(cosmos, "transforms", torchvision_stand_in, raising=False)
 
 
 @pytest.fixture

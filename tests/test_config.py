@@ -1,8 +1,8 @@
 import pytest
 
 from sparsevid import BlitzProcessor, Settings
-from sparsevid.config import PRESETS, read_config
 from sparsevid.generation.prompts import read_prompts
+from sparsevid.recipes.config import PRESETS, read_config
 
 CLEAN = "sparsity: 0.8\nblock_shape: [128, 512]\ntail: 0\nnegative_prompt: 'no'\n"
 

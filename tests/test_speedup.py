@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from sparsevid import Settings
-from sparsevid.video import route, timings
-from sparsevid.video.layout import SampleLayout
-from sparsevid.video.stats import Stats
+from sparsevid.routing import router as route
+from sparsevid.routing import timings
+from sparsevid.routing.call import SampleLayout
+from sparsevid.routing.stats import Stats
 from tests.support.exact import randn
 
 

@@ -10,7 +10,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..generation.loading import model_source
-from ..options import Generation
+from ..recipes.options import Generation
 
 _FILE_OPTIONS = ("image", "last_image", "pose_video", "face_video", "lora")
 _PIECES, _PIECE_BYTES = 256, 2**16

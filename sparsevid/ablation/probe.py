@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..attention import Report
-from ..devices import synchronized_clock
-from ..video.route import Observation
+from ..ops.devices import synchronized_clock
+from ..routing.router import Observation
 
 
 class Probe:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ..tables import format_cell
+from ..output.tables import format_cell
 from . import figures
 from .runner import DIFFERENCE_GAIN
 from .store import Store

@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import torch
 
-from ..devices import peak_memory
 from ..generation import quality
 from ..generation.clip import Clip, side_by_side
 from ..generation.renderer import Renderer
+from ..ops.devices import peak_memory
 from ..settings import Settings
 from ..video.enable import enable
 from ..video.processor import BlitzProcessor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..files import write_text, written_whole
+from ..output.files import write_text, written_whole
 from ..settings import Settings, changed_settings
 
 FORMAT = 1

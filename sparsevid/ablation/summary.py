@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ..options import format_value
+from ..recipes.options import format_value
 from ..settings import Settings
 from .store import FORMAT, Run, Store, run_id
 from .sweep import Sweep

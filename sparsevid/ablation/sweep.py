@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import PRESETS, find_file, reading_yaml
-from ..options import GENERATION_NAMES, Generation, format_value, parse_value
+from ..recipes.config import PRESETS, find_file, reading_yaml
+from ..recipes.options import GENERATION_NAMES, Generation, format_value, parse_value
 from ..settings import AIMS, SETTING_NAMES, Settings, changed_settings, check_choice, overlaid
 
 MAX_RUNS = 10_000

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModel, T5EncoderModel
 
-from ..devices import peak_memory
+from ..ops.devices import peak_memory
 from ..text.unpad import unpad
 from .timing import Work, time_interleaved
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from ..devices import synchronized_clock
+from ..ops.devices import synchronized_clock
 
 Name = TypeVar("Name", bound=Hashable)
 Work = Callable[[], object]

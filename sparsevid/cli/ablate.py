@@ -5,10 +5,10 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..devices import find_device
-from ..files import write_text
-from ..options import GENERATION_NAMES
-from ..tables import format_table, write_csv
+from ..ops.devices import find_device
+from ..output.files import write_text
+from ..output.tables import format_table, write_csv
+from ..recipes.options import GENERATION_NAMES
 from .flags import add_flags, given_values, quieten_libraries
 
 if TYPE_CHECKING:

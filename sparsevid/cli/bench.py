@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..devices import find_device, find_dtype
-from ..files import check_writable
 from ..masks.select import check_sparsity
 from ..ops.backend import PRECISIONS
-from ..options import DTYPES
-from ..tables import format_table, write_csv
+from ..ops.devices import find_device, find_dtype
+from ..output.files import check_writable
+from ..output.tables import format_table, write_csv
+from ..recipes.options import DTYPES
 
 # suite: (tokens on a CPU, sparsities)
 _SUITES = {

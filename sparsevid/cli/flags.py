@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from ..options import GENERATION_NAMES, parse_values
+from ..recipes.options import GENERATION_NAMES, parse_values
 from ..settings import SETTING_NAMES
 
 _HELP = {

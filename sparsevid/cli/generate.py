@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..devices import find_device
-from ..files import check_writable, free_name
 from ..generation.prompts import read_prompts
-from ..options import GENERATION_NAMES, split_values
+from ..ops.devices import find_device
+from ..output.files import check_writable, free_name
+from ..recipes.options import GENERATION_NAMES, split_values
 from ..settings import SETTING_NAMES, overlaid
 from .flags import add_flags, given_values, quieten_libraries
 
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..config import read_config
     from ..generation.demo import check_vocabulary, with_demo_defaults
+    from ..recipes.config import read_config
 
     config = read_config(arguments.config) if arguments.config else {}
     settings, generation = split_values(overlaid(config, given_values(arguments)))

@@ -6,12 +6,13 @@ import platform
 
 import torch
 
-from ..devices import find_device
+from .. import __version__
 from ..ops.backend import Backend
 from ..ops.cpu_library import instruction_sets
+from ..ops.devices import find_device
 from ..ops.problem import Case
 from ..ops.registry import BACKENDS, REFERENCE, examine
-from ..tables import format_table
+from ..output.tables import format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     device = find_device(arguments.device)
     print(f"python {platform.python_version()}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    print(", ".join(map(_version, ("sparsevid", "diffusers", "transformers", "triton", "torch_npu"))))
+    print(f"sparsevid {__version__}", *map(_version, ("diffusers", "transformers", "triton", "torch_npu")), sep=", ")
     print(f"device: {device}\n")
     print(format_table([{"back end": name, **_state(backend, device)} for name, backend in BACKENDS.items()]))
 

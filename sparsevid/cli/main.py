@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .. import __version__
 from ..ops.registry import BackendError
 from . import ablate, bench, generate, info, measure
 
@@ -16,6 +17,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sparsevid", description="Training-free sparse attention for diffusers' video models.")
+    parser.add_argument("--version", action="version", version=f"sparsevid {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in (generate, ablate, measure, bench, info):
         subparser = commands.add_parser(

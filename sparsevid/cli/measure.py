@@ -4,8 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
-from ..devices import find_device, find_dtype
-from ..options import split_values
+from ..ops.devices import find_device, find_dtype
+from ..recipes.options import split_values
 from ..settings import SCHEDULE_NAMES, SETTING_NAMES, Settings
 from .flags import add_flags, given_values
 

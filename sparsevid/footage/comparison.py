@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..devices import synchronized_clock
+from ..ops.devices import synchronized_clock
+from ..routing.call import Call, SampleLayout
+from ..routing.router import Observation, Router
+from ..routing.stats import Stats
 from ..settings import Settings
-from ..video.layout import SampleLayout
-from ..video.route import Call, Observation, Router
-from ..video.stats import Stats
 from .vjepa import encode, grid_of
 
 # An encoder has no noise level, and every layer is to be measured.

@@ -6,7 +6,7 @@ from typing import Any
 
 from diffusers.utils import load_image, load_video
 
-from ..options import Generation
+from ..recipes.options import Generation
 
 # HunyuanVideo ignores a negative prompt unless true guidance is on.
 NEGATIVE_PROMPT_CFG = 2.0

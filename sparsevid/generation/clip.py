@@ -9,7 +9,7 @@ import imageio.v2 as imageio
 import imageio_ffmpeg
 import numpy as np
 
-from ..files import written_whole
+from ..output.files import written_whole
 
 SUFFIXES = (".mp4", ".gif")
 

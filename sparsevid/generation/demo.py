@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from ..config import PRESETS, read_config
-from ..options import GENERATION_NAMES, Generation
+from ..recipes.config import PRESETS, read_config
+from ..recipes.options import GENERATION_NAMES, Generation
 
 DEMO_MODEL = Path(__file__).parent.parent / "demo_model"
 

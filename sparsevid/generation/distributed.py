@@ -4,16 +4,19 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
+import diffusers
 import torch
 import torch.distributed as dist
-from diffusers import ContextParallelConfig
+from diffusers import ContextParallelConfig, ParallelConfig
+from diffusers.hooks import apply_context_parallel
 
-from ..video.notices import transformers_of
+from ..video.pipelines import transformers_of
 
 
 def check_launch(ulysses: int) -> None:
+    if ulysses > 1 and not hasattr(ContextParallelConfig, "ulysses_anything"):
+        raise ValueError(f"--ulysses needs diffusers 0.37 or later, not {diffusers.__version__}")
     if (processes := int(os.environ.get("WORLD_SIZE", "1"))) != ulysses:
         raise ValueError(
             f"--ulysses {ulysses} needs that many processes, not {processes}: "
@@ -43,11 +46,16 @@ def process_group(ulysses: int, device: torch.device) -> Iterator[torch.device]:
 
 
 def enable_ulysses(pipe: Any, ulysses: int, device: torch.device) -> None:
+    """The steps of diffusers' `enable_parallelism`, which itself fails on a machine with no accelerator."""
+    mesh = dist.device_mesh.init_device_mesh(device.type, (1, ulysses), mesh_dim_names=("ring", "ulysses"))
+    context = ContextParallelConfig(ulysses_degree=ulysses, ulysses_anything=True)
+    config = ParallelConfig(context_parallel_config=context)
+    config.setup(dist.get_rank(), dist.get_world_size(), device, mesh=mesh)
     for transformer in transformers_of(pipe).values():
         if transformer._cp_plan is None:
             raise ValueError(f"{type(transformer).__name__} has no context-parallel plan, so it cannot use --ulysses")
-        mesh = dist.device_mesh.init_device_mesh(device.type, (1, ulysses), mesh_dim_names=("ring", "ulysses"))
-        config = ContextParallelConfig(ulysses_degree=ulysses, ulysses_anything=True, mesh=mesh)
-        # diffusers divides by the count of accelerators, which is zero on a CPU.
-        with mock.patch("torch.accelerator.device_count", return_value=max(torch.accelerator.device_count(), 1)):
-            transformer.enable_parallelism(config=config)
+        processors: list[Any] = [getattr(module, "processor", None) for module in transformer.modules()]
+        for owner in (transformer, *processors):
+            if hasattr(owner, "_parallel_config"):
+                owner._parallel_config = config
+        apply_context_parallel(transformer, context, transformer._cp_plan)

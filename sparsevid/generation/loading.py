@@ -1,5 +1,7 @@
 """Finds a model, checks that it can do what is asked, and loads it."""
 
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +9,10 @@ import diffusers
 import torch
 from diffusers import DiffusionPipeline
 from diffusers.hooks import apply_group_offloading
+from diffusers.utils import is_torchvision_available
 
-from ..devices import find_dtype
-from ..options import Generation
+from ..ops.devices import find_dtype
+from ..recipes.options import Generation
 from ..video.table import model_of
 from .demo import DEMO_MODEL
 
@@ -40,9 +43,20 @@ def find_pipeline_class(generation: Generation) -> Any:
         raise ValueError(f"{generation.model} is a {name}, which has no video transformer that diffusers knows")
     for transformer in transformers:
         model_of(getattr(diffusers, transformer))
+    if not is_torchvision_available() and _needs_torchvision(model_source(generation), index):
+        raise ImportError(f"{name} needs torchvision: pip install 'sparsevid[vision]'")
     if generation.image is not None:
         name = "WanImageToVideoPipeline" if index.get("expand_timesteps") else _IMAGE_PIPELINES.get(name, name)
     return getattr(diffusers, name)
+
+
+def _needs_torchvision(source: str, index: dict[str, Any]) -> bool:
+    """Cosmos resizes its padding mask with it, and the Qwen-VL processors hold a video processor."""
+    classes = {key: str(entry[1]) for key, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+    if classes.get("transformer") == "CosmosTransformer3DModel":
+        config = diffusers.CosmosTransformer3DModel.load_config(source, subfolder="transformer")
+        return bool(config.get("concat_padding_mask", True))
+    return any(re.fullmatch(r"Qwen.*VLProcessor", name) for name in classes.values())
 
 
 def load_pipeline(pipeline_class: Any, generation: Generation, device: torch.device) -> Any:
@@ -51,7 +65,10 @@ def load_pipeline(pipeline_class: Any, generation: Generation, device: torch.dev
     dtype = find_dtype(generation.dtype, device)
     # Wan's VAE is published for fp32.
     wide_vae = {"vae": torch.float32} if pipeline_class.__name__.startswith(("Wan", "SkyReels")) else {}
-    pipe = pipeline_class.from_pretrained(model_source(generation), dtype={"default": dtype, **wide_vae})
+    with warnings.catch_warnings():
+        # Older releases of diffusers pass over the new name, `dtype`, and would load fp32.
+        warnings.filterwarnings("ignore", "`torch_dtype` is deprecated", FutureWarning)
+        pipe = pipeline_class.from_pretrained(model_source(generation), torch_dtype={"default": dtype, **wide_vae})
     if generation.lora is not None:
         _load_lora(pipe, generation.lora)
     if hasattr(pipe.vae, "use_tiling"):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices import synchronized_clock
-from ..options import Generation
-from ..video.notices import transformers_of
+from ..ops.devices import synchronized_clock
+from ..recipes.options import Generation
+from ..video.pipelines import transformers_of
 from .arguments import adapt_to_pipeline, call_arguments, call_parameters
 from .clip import Clip
 from .loading import find_pipeline_class, load_pipeline

@@ -39,7 +39,12 @@ def auto_frame(
 ) -> Frame:
     """The rows and columns of the leading and trailing conditioning frames, and the first latent frame's columns.
 
-    Given the `share` of blocks that is kept, the latter go only as far as the frame fits in a quarter of that.
+    Args:
+        grid: (frames, height, width) in tokens.
+        block_shape: Queries by keys in a block.
+        conditioning: The counts of leading and trailing latent frames that are given images.
+        share: Of the blocks that are kept. If given, the first frame's columns go only as far as the frame fits in a
+            quarter of that.
     """
     frames, per_frame = grid[0], grid[1] * grid[2]
     if frames == 1:

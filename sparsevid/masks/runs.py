@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from ..ops.gather import take
@@ -66,11 +67,14 @@ def _pooled_covariances(
     group = min(group, order.shape[1])
     whole = order.shape[1] // group
     picked = spread_indices(whole, SAMPLED_KEYS // group, v.device)
-    tokens = order[:, : whole * group].unflatten(1, (whole, group)).index_select(1, picked).flatten(1)
-    keys, values = (
-        take(x, tokens).unflatten(1, (-1, group)) - means.index_select(1, picked)[:, :, None]
-        for x, means in ((k, statistics.mean_k), (v, statistics.mean_v))
-    )
+    runs = rearrange(order[:, : whole * group], "head (run key) -> head run key", key=group)
+    tokens = runs.index_select(1, picked).flatten(1)
+
+    def offsets_from(means: Tensor, x: Tensor) -> Tensor:
+        members = rearrange(take(x, tokens), "head (run key) dim -> head run key dim", key=group)
+        return members - means.index_select(1, picked)[:, :, None]
+
+    keys, values = offsets_from(statistics.mean_k, k), offsets_from(statistics.mean_v, v)
     # Runs of unusual spread are seldom skipped, and must not speak for those that are.
     spread = spread.index_select(1, picked) + 1e-30
     typical = spread.log().mean(1, keepdim=True).exp()

@@ -13,9 +13,15 @@ from .frame import Frame
 
 
 def select_sabi(scores: Tensor, sparsity: float, frame: tuple[int, int, int, int] = (0, 0, 0, 0)) -> Tensor:
-    """`sabi` for scores of shape [batch, heads, rows, columns], with as many blocks in each row.
+    """Keep the frame, and as many of the best other blocks in each row.
 
-    The (L, R, T, B) frame counts inside the budget.
+    Args:
+        scores: [batch, heads, rows, columns]; higher is kept first.
+        sparsity: The share of blocks to skip.
+        frame: The (L, R, T, B) blocks that are always kept. They count inside the budget.
+
+    Returns:
+        `sabi`, uint16 [batch, heads, rows, columns].
     """
     if scores.ndim != 4 or 0 in scores.shape[2:] or scores.shape[3] > MAX_COLUMNS:
         raise ValueError(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .gather import head_groups, put_back, take
 from .problem import BlockShape, Case, Orders, Problem
+from .sdpa import torch_sdpa
 from .stages import Stages
 
 PRECISIONS = ("full", "int8")
@@ -59,7 +60,7 @@ class Backend(ABC):
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Plain attention, for the text queries."""
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+        return torch_sdpa(q, k, v, scale=scale)
 
 
 def why_no_module(name: str, remedy: str) -> str | None:

@@ -24,8 +24,20 @@ def block_sparse_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attend from each block of queries to the key blocks that its row of `sabi` lists.
 
-    Tensors are [batch, heads, tokens, dim]. Returns the output and the fp32 natural-log log-sum-exp of
-    each query's logits. A row with no keys gives zeros and -inf. There is no backward pass.
+    There is no backward pass.
+
+    Args:
+        q: [batch, heads, queries, dim].
+        k, v: [batch, heads, keys, dim].
+        sabi: The sparse attention block indices, uint16 [batch, heads, rows, width]: each row's key blocks, then
+            0xFFFF as padding.
+        block_shape: Queries by keys in a block.
+        scale: Of the logits; dim ** -0.5 by default.
+        backend: A back end's name, or auto.
+
+    Returns:
+        The output [batch, heads, queries, dim], and the fp32 natural-log log-sum-exp of each query's logits,
+        [batch, heads, queries]. A row with no keys gives zeros and -inf.
     """
     check_qkv(q, k, v)
     if not are_counts(block_shape, 2, least=1) or max(block_shape) > MAX_BLOCK:

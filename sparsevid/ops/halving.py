@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from .parts import Part, Span, parts_by_level, shuffled
@@ -100,18 +101,23 @@ def _levels(tokens: int, spans: tuple[Span, ...], device: torch.device) -> list[
 
 
 def _level(tokens: int, parts: list[Part], device: torch.device) -> _Level:
-    starts, sizes, firsts, sampled = torch.tensor(parts, device="cpu").T[:, :, None]
-    seconds, cut = sizes - firsts, max(part.cut for part in parts)
-    steps = torch.arange(cut + int(seconds.max()), device="cpu")
-    slots = starts + steps % sizes
+    starts, sizes, low_sizes, sampled = rearrange(torch.tensor(parts, device="cpu"), "part field -> field part 1")
+    high_sizes = sizes - low_sizes
+    cut = max(part.cut for part in parts)
+    places = torch.arange(cut + int(high_sizes.max()), device="cpu")
+    slots = starts + places % sizes
 
-    filler_after = steps >= seconds + cut
-    filler_before = (steps >= sizes) & ~filler_after
-    lowest = torch.where(filler_after, torch.inf, -torch.inf).float()
-    highest = torch.where(filler_before, -torch.inf, torch.inf).float()
+    # A part gets as much low filler as brings its own cut up to the common one.
+    is_real = places < sizes
+    is_high_filler = places >= high_sizes + cut
+    is_low_filler = ~is_real & ~is_high_filler
+    lowest = torch.where(is_high_filler, torch.inf, -torch.inf).float()
+    highest = torch.where(is_low_filler, -torch.inf, torch.inf).float()
 
-    real_after_cut = torch.where(steps < cut, steps < firsts, ~filler_after)
+    # Once partitioned, each side has its filler last.
+    is_real_once_cut = torch.where(places < cut, places < low_sizes, ~is_high_filler)
     source = torch.arange(tokens, device="cpu")
-    source[slots[steps < sizes]] = tokens + real_after_cut.flatten().nonzero()[:, 0]
-    bounds = lowest.to(device), highest.to(device)
-    return _Level(slots.int().to(device), *bounds, cut, int(sampled.max()), source.int().to(device))
+    source[slots[is_real]] = tokens + is_real_once_cut.flatten().nonzero()[:, 0]
+
+    slots, lowest, highest, source = (x.to(device) for x in (slots.int(), lowest, highest, source.int()))
+    return _Level(slots, lowest, highest, cut, int(sampled.max()), source)

@@ -9,7 +9,12 @@ from torch import Tensor
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The (out, lse) of attention over all the parts' keys at once.
 
-    A part whose lse is -inf has no keys, and its output is ignored whatever it holds.
+    Args:
+        outs: Each part's output, [..., dim].
+        lses: Each part's log-sum-exp, [...]. At -inf a part has no keys, and its output is ignored whatever it holds.
+
+    Returns:
+        The output in the parts' dtype, and the log-sum-exp in fp32.
     """
     if len(outs) == 0 or len(outs) != len(lses):
         raise ValueError(f"need one lse for each of at least one output, not {len(lses)} for {len(outs)}")

@@ -1,4 +1,4 @@
-"""The `sabi` format: uint16 [batch, heads, rows, width], each row its kept key blocks, then padding."""
+"""`sabi`, the sparse attention block indices: uint16 [batch, heads, rows, width], kept key blocks and padding."""
 
 import torch
 from torch import Tensor

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend
+from .out_of_memory import is_out_of_memory
 from .problem import Case, KeysValues, Orders, Problem
 from .reference import ReferenceBackend
 from .sabi import sabi_from_mask
@@ -15,10 +16,12 @@ _KEPT = (((1, 0, 0, 1), (0, 1, 0, 0)), ((0, 1, 1, 0), (1, 0, 1, 1)))  # [heads, 
 
 
 def self_check(backend: Backend, case: Case) -> str | None:
-    """What `backend` gets wrong on such calls; None if nothing."""
+    """What `backend` gets wrong on such calls; None if nothing. A lack of memory is no verdict, and is raised."""
     try:
         return _attention_fault(backend, case) or _ordering_fault(backend, case)
     except Exception as error:  # a vendor's kernel may raise anything
+        if is_out_of_memory(error):
+            raise
         return f"it raised {type(error).__name__}: {error}"
 
 

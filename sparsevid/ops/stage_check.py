@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .backend import Backend
 from .halving import FEATURES
+from .out_of_memory import is_out_of_memory
 from .parts import Span
 from .problem import Case
 from .sabi import entries_of
@@ -46,6 +47,8 @@ def _fault(stages: Stages, name: str, backend: Backend, case: Case) -> str | Non
     try:
         return None if _CHECKS[name](run, backend, case) else "is wrong"
     except Exception as error:  # a compiler or a vendor's kernel may raise anything
+        if is_out_of_memory(error):
+            raise
         return f"raised {type(error).__name__}: {error}"
 
 

@@ -1,14 +1,15 @@
-"""`enable` and `disable`, for a whole pipeline or a bare transformer."""
+"""`enable`, `disable` and `stats`, for a whole pipeline or a bare transformer."""
 
 from typing import Any
 
 from diffusers import DiffusionPipeline
 from torch import nn
 
+from ..routing.stats import Stats
 from ..text.unpad import repad, unpad
-from .attachment import attach, attention_modules, detach
+from .attachment import attach, attachment_of, attention_modules, detach
 from .encoders import safe_encoders
-from .notices import transformers_of, uncompiled
+from .pipelines import transformers_of, uncompiled
 from .processor import BlitzProcessor
 
 
@@ -20,9 +21,16 @@ def enable(
     unpad_text: bool = True,
     **settings: Any,
 ) -> BlitzProcessor:
-    """Speed up every transformer of `target`, with `processor` or one made from `settings`, and return that.
+    """Speed up every transformer of `target`.
 
-    A pipeline's text encoders are unpadded too, where that leaves the video the same.
+    Args:
+        target: A diffusers pipeline, classic or modular, or a bare transformer.
+        processor: The processor to attach; by default one made from `settings`.
+        unpad_text: Whether a pipeline's text encoders skip their padding too, where that leaves the video the same.
+        settings: The keywords of `BlitzProcessor`.
+
+    Returns:
+        The processor, which holds the stats.
     """
     if processor is not None and (settings or not isinstance(processor, BlitzProcessor)):
         raise TypeError("give enable either a BlitzProcessor or keyword settings, such as sparsity=0.8")
@@ -42,6 +50,17 @@ def disable(target: DiffusionPipeline | nn.Module) -> None:
         detach(transformer)
     for encoder in safe_encoders(target):
         repad(encoder)
+
+
+def stats(target: DiffusionPipeline | nn.Module) -> Stats:
+    """The stats of the processor that is attached to `target`, a pipeline or a transformer."""
+    attachments = filter(None, map(attachment_of, _transformers(target)))
+    found = {id(a.runtime.router): a.runtime.router.stats for a in attachments}
+    if not found:
+        raise ValueError(f"sparsevid is not attached to this {type(target).__name__}")
+    if len(found) > 1:
+        raise ValueError("this pipeline's transformers have different processors: ask for one transformer's stats")
+    return found.popitem()[1]
 
 
 def _transformers(target: DiffusionPipeline | nn.Module) -> list[nn.Module]:

@@ -1,23 +1,39 @@
-"""Takes over the attention call inside a stock processor, and leaves it everything else."""
+"""Takes over the attention call inside the user's processor, and leaves it everything else."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 
+from ..ops.sdpa import torch_sdpa
+from ..routing.reasons import Reason
 from .operators import video_attention
 
 
-class InterceptAttention(torch.overrides.TorchFunctionMode):
+class Interception(TorchFunctionMode):
+    """For one call of one processor."""
+
     def __init__(self, handle: Tensor, layout: Tensor, squares_padding_mask: bool) -> None:
         super().__init__()
         self.handle, self.layout, self.squares_padding_mask = handle, layout, squares_padding_mask
+        self.dense_backend = ""  # the one that the processor asked diffusers for, if not SDPA
         self.samples_seen = 0
+        self.why_none_seen = Reason.NO_SDPA
+
+    def run(self, processor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Beneath all other modes, so that those see SDPA first, as on stock. diffusers' guiders rely on that."""
+        return _call_under([self, *_get_current_function_mode_stack()], processor, args, kwargs)
+
+    def outside(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        others = [mode for mode in _get_current_function_mode_stack() if mode is not self]
+        return _call_under(others, function, args, kwargs)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.nn.functional.scaled_dot_product_attention:
+        if func is torch_sdpa:
             return self._attend(*args, **kwargs)
         if func is Tensor.unflatten:  # torch.compile cannot trace the method's super() call under a mode
             return torch.unflatten(*args, **kwargs)
@@ -38,16 +54,48 @@ class InterceptAttention(torch.overrides.TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if dropout_p or is_causal or enable_gqa:
-            return torch.nn.functional.scaled_dot_product_attention(
-                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
+        inputs = [x for x in (query, key, value, attn_mask) if x is not None]
+        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if needs_gradients or dropout_p or is_causal or enable_gqa or query.ndim != 4:
+            self.why_none_seen = Reason.GRADIENTS if needs_gradients else Reason.NO_SDPA
+            return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         if torch.is_autocast_enabled(query.device.type):  # as SDPA itself would
             dtype = torch.get_autocast_dtype(query.device.type)
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        out = video_attention(self.handle, self.layout, self.samples_seen, query, key, value, attn_mask, scale)
+        place = self.handle, self.layout, self.samples_seen
+        out = video_attention(*place, query, key, value, attn_mask, scale, self.dense_backend)
         self.samples_seen += query.shape[0]
         return out.transpose(1, 2)
+
+
+def current_interception() -> Interception | None:
+    """None outside an attached processor, and also inside the call that was taken over."""
+    for mode in _get_current_function_mode_stack():
+        if isinstance(mode, Interception):
+            return mode
+    return None
+
+
+def is_watched() -> bool:
+    """Whether another mode is on, other than the one that sets a default device."""
+    return any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+def _call_under(modes: list[TorchFunctionMode], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    before = _replace_modes(modes)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _replace_modes(before)
+
+
+def _replace_modes(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
+    before = _get_current_function_mode_stack()
+    for _ in before:
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+    return before
 
 
 def _is_key_mask(x: Tensor) -> bool:

@@ -1,42 +1,26 @@
 """What one forward's inputs say about each sample: where its tokens lie, and how noisy it is."""
 
+import inspect
 import math
 from itertools import takewhile
-from typing import NamedTuple
 
 import torch
+from einops import reduce
 from torch import Tensor
 
 from ..masks.frame import Grid
+from ..routing.call import SampleLayout
 from .model import Config, Inputs, VideoModel
 
 
-class SampleLayout(NamedTuple):
-    frames: int
-    height: int
-    width: int
-    video_start: int
-    text_length: int  # real tokens after the video; -1 if the model pads none
-    leading_given: int
-    trailing_given: int
-    noise: float
-
-    @property
-    def grid(self) -> Grid:
-        return self.frames, self.height, self.width
-
-    @property
-    def video_stop(self) -> int:
-        return self.video_start + math.prod(self.grid)
-
-
-def pack(layouts: list[SampleLayout]) -> Tensor:
-    """A CPU tensor, which a compiled graph can pass from layer to layer without specialising on it."""
-    return torch.tensor(layouts, dtype=torch.float64, device="cpu")
-
-
-def unpack(packed: Tensor) -> list[SampleLayout]:
-    return [SampleLayout._make([*map(int, row[:-1]), row[-1]]) for row in packed.tolist()]
+def argument_names(transformer_class: type) -> list[str]:
+    """Of the model's forward. A wrapper that takes `*args` hides them, so the nearest ancestor that does not tells."""
+    for ancestor in transformer_class.__mro__:
+        if "forward" in vars(ancestor):
+            parameters = inspect.signature(vars(ancestor)["forward"]).parameters
+            if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
+                return list(parameters)[1:]
+    return ["hidden_states"]
 
 
 def read_layouts(model: VideoModel, config: Config, inputs: Inputs) -> list[SampleLayout]:
@@ -59,7 +43,7 @@ def _noise_by_frame(noise: Tensor, grid: Grid, start: int) -> Tensor:
     noise, tokens = torch.atleast_1d(noise).float(), math.prod(grid)
     noise = noise.reshape(len(noise), -1)
     if noise.shape[1] >= start + tokens:
-        return noise[:, start : start + tokens].reshape(len(noise), grid[0], -1).amax(2)
+        return reduce(noise[:, start : start + tokens], "batch (frame token) -> batch frame", "max", frame=grid[0])
     return noise if noise.shape[1] == grid[0] else noise.amax(1, keepdim=True).expand(-1, grid[0])
 
 

@@ -31,3 +31,4 @@ class VideoModel:
     own_sparsity_argument: str | None = None
     squares_padding_mask: bool = False
     shards_video_only: bool = False
+    side_branch: str | None = None

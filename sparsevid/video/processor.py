@@ -10,25 +10,29 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from ..config import read_settings
 from ..ops.registry import BACKENDS, BackendError
-from ..settings import Settings, overlaid
+from ..recipes.config import read_settings
+from ..routing.router import Router
+from ..routing.stats import Stats
+from ..settings import SETTING_NAMES, Settings, overlaid
 from .attachment import attach
-from .route import Router
-from .stats import Stats
 
 
 class BlitzProcessor(dict[str, Any]):
-    """Sparse attention for `transformer.set_attn_processor`. Keywords are the fields of `Settings`.
+    """Sparse attention for `transformer.set_attn_processor`.
 
-    Give a `sparsity`, which is 0.5 by default, or a `tolerance`: the relative error that each call aims for.
+    Each setting is also an attribute, and a new value applies from the next attention call on.
+
+    Args:
+        sparsity: The share of video-by-video blocks that is not computed exactly; 0.5 by default.
+        settings: The other fields of `Settings`, such as `tolerance`, the relative error to aim for instead.
     """
+
+    router: Router
 
     def __init__(self, sparsity: float | None = None, **settings: Any) -> None:
         super().__init__()
-        self.router = Router(Settings().updated({"sparsity": sparsity, **settings}))
-        if (backend := BACKENDS.get(self.settings.backend)) and (reason := backend.why_missing()):
-            raise BackendError(f"the {backend.name} back end cannot be used: {reason}")
+        vars(self)["router"] = Router(_usable(Settings().updated({"sparsity": sparsity, **settings})))
 
     @classmethod
     def from_config(cls, config: str | os.PathLike[str], **overrides: Any) -> "BlitzProcessor":
@@ -42,6 +46,14 @@ class BlitzProcessor(dict[str, Any]):
     @property
     def stats(self) -> Stats:
         return self.router.stats
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SETTING_NAMES:
+            raise AttributeError(f"'BlitzProcessor' object has no attribute {name!r}")
+        return getattr(self.settings, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.router.settings = _usable(self.settings.updated({name: value}))
 
     def __len__(self) -> int:
         caller = sys._getframe(1)
@@ -69,3 +81,9 @@ class BlitzProcessor(dict[str, Any]):
 
     def __repr__(self) -> str:
         return f"BlitzProcessor({', '.join(f'{name}={value!r}' for name, value in vars(self.settings).items())})"
+
+
+def _usable(settings: Settings) -> Settings:
+    if (backend := BACKENDS.get(settings.backend)) and (reason := backend.why_missing()):
+        raise BackendError(f"the {backend.name} back end cannot be used: {reason}")
+    return settings

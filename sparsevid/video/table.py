@@ -34,14 +34,14 @@ def _kandinsky_grid(config: Config, inputs: Inputs) -> Grid:
 
 
 def _ltx_layout(inputs: Inputs) -> tuple[int, Grid]:
-    """The pipelines that put key frames before the video give coordinates instead of a size."""
-    if "num_frames" in inputs:
-        return 0, (inputs["num_frames"], inputs["height"], inputs["width"])
-    time, row, _ = inputs["video_coords"][0].cpu().reshape(3, inputs["hidden_states"].shape[1], -1)[..., 0]
-    start = int(time.argmin())
-    in_first_frame = time[start:] == time[start]
-    per_frame, width = int(in_first_frame.sum()), int((in_first_frame & (row[start:] == row[start])).sum())
-    return start, ((len(time) - start) // per_frame, per_frame // width, width)
+    """The pipelines that add key frames give coordinates, and either no size or one of 1×1×1."""
+    size = inputs.get("num_frames", 1), inputs.get("height", 1), inputs.get("width", 1)
+    if size != (1, 1, 1) or "video_coords" not in inputs:
+        return 0, size
+    time, row, column = inputs["video_coords"][0].cpu().reshape(3, inputs["hidden_states"].shape[1], -1)[..., 0]
+    start = int(time.abs().argmin())
+    height, width = len(row[start:].unique()), len(column[start:].unique())
+    return start, ((len(time) - start) // (height * width), height, width)
 
 
 def _framepack_history(config: Config, inputs: Inputs) -> int:
@@ -155,7 +155,7 @@ MODELS: dict[str, VideoModel] = {
         squares_padding_mask=True,
     ),
     "WanTransformer3DModel": replace(_WAN, dense_above=_wan_dense_above),
-    "WanVACETransformer3DModel": replace(_WAN, given_frames=_vace_given),
+    "WanVACETransformer3DModel": replace(_WAN, given_frames=_vace_given, side_branch="vace_blocks"),
     "WanAnimateTransformer3DModel": _WAN,
     "SkyReelsV2Transformer3DModel": replace(_WAN, dense_above=0.96),
     "CogVideoXTransformer3DModel": replace(
@@ -184,7 +184,12 @@ MODELS: dict[str, VideoModel] = {
 
 
 def register_model(transformer_class: type | str, model: VideoModel) -> None:
-    """Make `BlitzProcessor` and `enable` accept a transformer class, and its subclasses."""
+    """Make `BlitzProcessor` and `enable` accept a transformer class, and its subclasses.
+
+    Args:
+        transformer_class: The class, or its name.
+        model: Where its attention modules and its tokens are.
+    """
     if not isinstance(model, VideoModel):
         raise TypeError(f"model must be a sparsevid.VideoModel, not {type(model).__name__}")
     MODELS[transformer_class if isinstance(transformer_class, str) else transformer_class.__name__] = model

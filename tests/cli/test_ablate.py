@@ -11,10 +11,10 @@ import yaml
 from sparsevid import BlitzProcessor, Settings
 from sparsevid.ablation.store import run_id
 from sparsevid.ablation.sweep import read_sweep
-from sparsevid.config import PRESETS
 from sparsevid.generation import quality
 from sparsevid.generation.demo import DEMO_MODEL
 from sparsevid.generation.renderer import Renderer
+from sparsevid.recipes.config import PRESETS
 from tests.support.exact import randn
 
 HOSTILE = "=1+1 <script>alert('red')</script> ../{{ 7*7 }}"

@@ -7,9 +7,9 @@ import torch
 
 from sparsevid.bench.cost import DEVICES, SHAPES, break_even
 from sparsevid.bench.tracing import Trace
-from sparsevid.config import read_config
 from sparsevid.ops.registry import BACKENDS
 from sparsevid.ops.triton_tiles import min_tokens_on
+from sparsevid.recipes.config import read_config
 
 LIMITS = {
     ("triton", "hunyuanvideo"): (250, 30, 1.5),

@@ -35,6 +35,7 @@ def test_generate(sparsevid_command, name, with_image, monkeypatch):
     if name == "cosmos":  # as published: no guardrail in the folder, and the pipeline makes its own
         pipe.register_modules(safety_checker=None)
         monkeypatch.setattr(f"{type(pipe).__module__}.CosmosSafetyChecker", AllowEverything)
+        monkeypatch.setattr("sparsevid.generation.loading.is_torchvision_available", lambda: True)  # or its stand-in
     pipe.save_pretrained("model")
     iio.imwrite("first.png", np.full((64, 64, 3), 200, np.uint8))
     frames, height, width = SIZES.get(name, (9, 64, 64))
@@ -53,3 +54,17 @@ def test_generate(sparsevid_command, name, with_image, monkeypatch):
     assert (meta["size"], meta["fps"]) == ((width, height), FRAME_RATES.get(name, 8 if "easy" in name else 24))
     streams = subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-i", "out.mp4"], capture_output=True, text=True).stderr
     assert ("Audio" in streams) == (name == "ltx2")
+
+
+@pytest.mark.parametrize("name", ["cosmos", "kandinsky5"])
+def test_a_pipeline_that_needs_torchvision_names_the_extra(sparsevid_command, name, monkeypatch):
+    monkeypatch.setattr("sparsevid.generation.loading.is_torchvision_available", lambda: False)
+    pipe = family_pipeline(name)
+    if name == "cosmos":
+        pipe.register_modules(safety_checker=None)
+    else:  # as published
+        pipe.register_to_config(tokenizer=("transformers", "Qwen2VLProcessor"))
+    pipe.save_pretrained("model")
+    result = sparsevid_command("generate", "a cat runs", "--model", "model")
+    assert (result.code, result.err.count("\n")) == (1, 1)
+    assert "needs torchvision: pip install 'sparsevid[vision]'" in result.err

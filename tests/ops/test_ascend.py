@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsevid
-from sparsevid.devices import find_device
 from sparsevid.ops import varlen_attention
+from sparsevid.ops.devices import find_device
 from sparsevid.ops.problem import Case
 from sparsevid.ops.registry import BACKENDS
 from tests.support import ascend as stand_ins

@@ -136,3 +136,18 @@ def test_the_self_check_leaves_the_device_s_autocast(fresh_registry, monkeypatch
     with torch.autocast("xla", torch.bfloat16):  # any device but the CPU
         examine(CpuBackend(), Case(torch.device("xla"), torch.bfloat16, 128, (128, 128)))
     assert seen == [False]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("NPU"), RuntimeError("Triton Error [CUDA]: out of memory")])
+@pytest.mark.parametrize(("owner", "step"), [(CpuBackend, "attend"), (CpuStages, "content_order")])
+def test_a_lack_of_memory_in_the_self_check_passes(fresh_registry, monkeypatch, owner, step, error):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise error
+
+    toy = wan()
+    stats = sparsevid.enable(toy.model, **SMALL).stats
+    monkeypatch.setattr(owner, step, fail_once)
+    with pytest.warns(RuntimeWarning, match="next call tries again"):
+        toy()
+    assert (stats.dense_reasons, stats.sparse_calls) == ({"no kernel": 1}, 1)

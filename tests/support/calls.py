@@ -3,8 +3,8 @@
 import torch
 
 from sparsevid import Settings
-from sparsevid.video.layout import SampleLayout
-from sparsevid.video.route import Call, Router
+from sparsevid.routing.call import Call, SampleLayout
+from sparsevid.routing.router import Router
 
 
 def attend(q, k, v, grid, conditioning=(0, 0), video_start=0, **settings):

@@ -180,7 +180,7 @@ def cosmos():
     widths = {"encoder_block_out_channels": (8,) * 4, "decode_block_out_channels": (8,) * 4}
     return diffusers.CosmosTextToWorldPipeline(
         **t5_parts(),
-        transformer=build("Cosmos", **HEADS, **size, concat_padding_mask=False),
+        transformer=build("Cosmos", **HEADS, **size),
         vae=diffusers.AutoencoderKLCosmos(
             latent_channels=4, num_layers=1, latents_mean=None, latents_std=None, **widths
         ),

@@ -12,6 +12,7 @@ VIDEO_TOKENS, TEXT_TOKENS, WIDTH = 192, 10, 16
 REAL_TEXT = (7, 3)
 # So that these toy sequences run sparse.
 SMALL = {"block_shape": (32, 32), "min_tokens": 0, "dense_layers": 0}
+EVERY_BLOCK = 1e-9  # a sparsity that runs the sparse path, and rounds to keeping all
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2}
 
 
@@ -25,6 +26,10 @@ class Toy:
 
     def __call__(self, model=None, **changes):
         return (self.model if model is None else model)(**{**self.inputs, **changes})[0]
+
+
+def assert_like_stock(out, stock):
+    torch.testing.assert_close(out, stock, atol=2e-5, rtol=1e-4)
 
 
 def build(name, **config):
@@ -102,6 +107,14 @@ def wan_with_images(*frames, name="Wan", **config):
     return Toy(build(name, **{**WAN, "in_channels": 12}, **config), common(hidden), given=(1, len(frames) - 1))
 
 
+def wan_with_clip(*frames, **config):
+    """The image-to-video checkpoints of Wan 2.1 also take CLIP's features of each image."""
+    toy = wan_with_images(*frames, image_dim=WIDTH, added_kv_proj_dim=32, **config)
+    toy.inputs["encoder_hidden_states"] = randn(2, 512, WIDTH, seed=1)
+    toy.inputs["encoder_hidden_states_image"] = randn(2 * len(frames), 257, WIDTH)
+    return toy
+
+
 def wan_ti2v():
     toy = wan()
     toy.inputs["timestep"], toy.given = (torch.arange(VIDEO_TOKENS) >= 48).expand(2, -1) * 500.0, (1, 0)
@@ -135,6 +148,14 @@ def cogvideox(patch_size_t=None, image=False):
     return Toy(model, {**inputs, "image_rotary_emb": (angles.cos(), angles.sin())}, TEXT_TOKENS, given=(int(image), 0))
 
 
+def cogvideox_2b():
+    """Its positions are added to the input, and not rotated in attention."""
+    toy = cogvideox()
+    toy.model = build("CogVideoX", **{**toy.model.config, "use_rotary_positional_embeddings": False})
+    del toy.inputs["image_rotary_emb"]
+    return toy
+
+
 LTX = {**HEADS, "in_channels": 4, "out_channels": 4, "cross_attention_dim": 32, "caption_channels": WIDTH}
 
 
@@ -163,7 +184,7 @@ def ltx2():
         "attention_head_dim": 8,
         "cross_attention_dim": 16,
     }
-    model = build("LTX2Video", **LTX, **{f"audio_{name}": value for name, value in audio.items()})
+    model = build("LTX2Video", **LTX, rope_type="split", **{f"audio_{name}": value for name, value in audio.items()})
     sound = {
         "audio_hidden_states": randn(2, 9, 4),
         "audio_encoder_hidden_states": randn(2, 5, WIDTH),
@@ -181,8 +202,9 @@ def mochi():
 def cosmos(first_generation):
     size = {"in_channels": 5, "out_channels": 4, "text_embed_dim": WIDTH, "adaln_lora_dim": 4, "max_size": (8, 16, 16)}
     positions = "learnable" if first_generation else None
-    model = build("Cosmos", **HEADS, **size, concat_padding_mask=False, extra_pos_embed_type=positions)
-    return Toy(model, {**common(latents(), 0.5), "condition_mask": marks(0, 1)}, given=(2, 0))
+    masks = {"condition_mask": marks(0, 1), "padding_mask": torch.zeros(1, 1, 96, 128)}
+    model = build("Cosmos", **HEADS, **size, extra_pos_embed_type=positions)
+    return Toy(model, common(latents(), 0.5) | masks, given=(2, 0))
 
 
 def easyanimate():
@@ -214,13 +236,15 @@ TOYS = {
     "hunyuan15": hunyuan15,
     "hunyuan15-image": lambda: hunyuan15(image=True),
     "wan": wan,
-    "wan-image": lambda: wan_with_images(0),
-    "wan-first-last": lambda: wan_with_images(0, 3, pos_embed_seq_len=514),
+    "wan-image": lambda: wan_with_clip(0),
+    "wan2.2-image": lambda: wan_with_images(0),
+    "wan-first-last": lambda: wan_with_clip(0, 3, pos_embed_seq_len=514),
     "wan-ti2v": wan_ti2v,
     "wan-vace": wan_vace,
     "wan-animate": wan_animate,
     "skyreels": lambda: wan("SkyReelsV2"),
     "cogvideox": cogvideox,
+    "cogvideox-2b": cogvideox_2b,
     "cogvideox15-image": lambda: cogvideox(patch_size_t=2, image=True),
     "ltx": lambda: Toy(build("LTXVideo", **LTX), ltx_inputs()),
     "ltx-key-frame": ltx_with_key_frame,

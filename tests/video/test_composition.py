@@ -8,14 +8,16 @@ from threading import Barrier
 import accelerate
 import cache_dit
 import diffusers
+import gguf
 import pytest
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsevid
-from tests.support.models import SMALL, TOYS, hunyuan, wan
+from tests.support.models import GRID, SMALL, TOYS, VIDEO_TOKENS, hunyuan, wan
 from tests.support.pipelines import denoise, wan_pipeline
 
 SETTINGS = {"sparsity": 0.6, "order": "tiles", **SMALL}
@@ -57,6 +59,27 @@ def test_feature(feature, make, attach_first):
     assert (stats.sparse_calls, stats.dense_calls) == (2, 0)
 
 
+@either_order
+@pytest.mark.parametrize("make", [wan, hunyuan])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature_with_blocks_skipped(feature, make, attach_first):
+    """Against a plain model that was given the weights which the feature amounts to."""
+    plain, toy = make(), make()
+    if feature == "lora":
+        add_lora(plain.model)
+        plain.model.fuse_lora()
+        plain.model.unload_lora()
+    elif feature == "layerwise casting":
+        FEATURES[feature](plain.model)
+        weights, plain = plain.model.state_dict(), make()
+        plain.model.load_state_dict(weights)
+    dense = plain()
+    sparsevid.enable(plain.model, **SETTINGS)
+    combine(toy.model, FEATURES[feature], attach_first)
+    assert (plain() - dense).abs().max() > 1e-3
+    torch.testing.assert_close(toy(), plain(), atol=2e-5, rtol=1e-4)
+
+
 def first_block_cache(pipe):
     pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.5))
 
@@ -86,6 +109,29 @@ def test_step_cache(cache, attach_first):
 
 
 @either_order
+@pytest.mark.parametrize("cache", [first_block_cache, pyramid_broadcast, dual_block_cache])
+def test_step_cache_with_blocks_skipped(cache, attach_first):
+    """Against the cache on a stock model, whose attention a mode hands to `sparse_attention`."""
+    method = {name: SETTINGS[name] for name in ("sparsity", "order", "block_shape")}
+
+    class ByHand(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            is_sdpa = func is torch.nn.functional.scaled_dot_product_attention
+            if is_sdpa and "key" in (kwargs or ()) and kwargs["key"].shape[2] == VIDEO_TOKENS:
+                return sparsevid.sparse_attention(kwargs["query"], kwargs["key"], kwargs["value"], grid=GRID, **method)
+            return func(*args, **kwargs or {})
+
+    pipe = wan_pipeline()
+    stats = combine(pipe, cache, attach_first, dense_above=1).stats
+    result = denoise(pipe, num_inference_steps=10)
+    assert 0 < stats.sparse_calls < 40
+    sparsevid.disable(pipe)
+    assert (result - denoise(pipe, num_inference_steps=10)).abs().max() > 1e-3
+    with ByHand():
+        torch.testing.assert_close(result, denoise(pipe, num_inference_steps=10), atol=1e-4, rtol=1e-4)
+
+
+@either_order
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "blocks"])
 @pytest.mark.parametrize("make", [wan, hunyuan])
 def test_compile(make, whole, attach_first):
@@ -104,6 +150,25 @@ def test_compile(make, whole, attach_first):
     # The hook's graph and the model's, or one for each class of block.
     assert graphs == [2 if whole else len(toy.model._repeated_blocks)] * 3
     assert (stats.sparse_calls, dict(stats.dense_reasons)) == (2, {"warm-up": 2, "early layer": 2})
+
+
+@either_order
+@pytest.mark.parametrize("name", ["wan", "hunyuan"])
+def test_compile_with_gguf_weights(name, attach_first):
+    def quantize(model):
+        for attention in [module for module in model.modules() if hasattr(module, "to_q")]:
+            dense, kind = attention.to_q, gguf.GGMLQuantizationType.Q8_0
+            attention.to_q = GGUFLinear(dense.in_features, dense.out_features, compute_dtype=torch.float32)
+            packed = torch.from_numpy(gguf.quantize(dense.weight.numpy(), kind))
+            attention.to_q.weight, attention.to_q.bias = GGUFParameter(packed, quant_type=kind), dense.bias
+
+    torch._dynamo.reset()
+    toy = TOYS[name]()
+    stats = combine(toy.model, quantize, attach_first).stats
+    eager = toy()
+    toy.model.compile_repeated_blocks(backend="eager")
+    torch.testing.assert_close(toy(), eager, atol=1e-5, rtol=1e-4)
+    assert stats.sparse_calls == 4
 
 
 def test_inductor_at_two_sizes():
@@ -127,6 +192,7 @@ def test_the_chosen_backend_serves_the_dense_calls(attach_first, monkeypatch):
         return math_backend(**arguments)
 
     monkeypatch.setitem(_AttentionBackendRegistry._backends, name, spy)
+    monkeypatch.setattr(_AttentionBackendRegistry, "_active_backend", AttentionBackendName.NATIVE)
     toy = wan()
     stats = combine(
         toy.model, lambda model: model.set_attention_backend(name.value), attach_first, dense_layers=1

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparsevid
-from sparsevid.video.layer import SparseLayer
+from sparsevid.video import runtime
 from tests.support.models import SMALL, TOYS, hunyuan
 
 MASKED = [name for name in TOYS if "hunyuan" in name]
@@ -13,16 +13,17 @@ MASKED = [name for name in TOYS if "hunyuan" in name]
 @pytest.fixture
 def masks(monkeypatch):
     """Those that reach the dense attention."""
-    seen, dense = [], SparseLayer.dense
+    seen, dense = [], runtime.attend_densely
 
-    def watched(self, q, k, v, mask, scale):
+    def watched(q, k, v, mask, **options):
         seen.append(mask)
-        return dense(self, q, k, v, mask, scale)
+        return dense(q, k, v, mask, **options)
 
-    monkeypatch.setattr(SparseLayer, "dense", watched)
+    monkeypatch.setattr(runtime, "attend_densely", watched)
     return seen
 
 
+@pytest.mark.filterwarnings("ignore:sparsevid.*short sequence")
 @pytest.mark.parametrize("name", MASKED)
 @pytest.mark.parametrize("reason", [{"dense_layers": 9}, {"dense_above": 0}, {"min_tokens": 10**6}])
 def test_dense_calls_get_no_mask_and_equal_stock(masks, name, reason):
@@ -52,7 +53,8 @@ def test_a_mask_that_hides_video_keys_is_obeyed(in_place, dense_layers):
     toy = hunyuan()
     toy.model.single_transformer_blocks[0].attn.register_forward_pre_hook(hide, with_kwargs=True)
     stock, stats = toy(), sparsevid.enable(toy.model, **SMALL | {"sparsity": 1e-9, "dense_layers": dense_layers}).stats
-    torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
+    with pytest.warns(RuntimeWarning, match="more than text padding"):
+        torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
     assert stats.dense_reasons["attention mask"] == 1
 
 

@@ -24,7 +24,7 @@ def compare_with_one_process(name, attach_first):
     assert error > 1e-2
     if not attach_first:
         sparsevid.disable(toy.model)
-    enable_ulysses(SimpleNamespace(components={"transformer": toy.model}), 2, torch.device("cpu"))
+    enable_ulysses(SimpleNamespace(transformer=toy.model), 2, torch.device("cpu"))
     if not attach_first:
         sparsevid.enable(toy.model, processor)
     # Each rank shares the budget among its own heads.

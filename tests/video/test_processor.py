@@ -58,7 +58,8 @@ def test_default_settings_run_4096_tokens_sparse_and_short_videos_dense():
     model, processor = build("Wan", **WAN), BlitzProcessor(sparsity=0.5)
     model.set_attn_processor(processor)
     model(**common(randn(2, 4, 16, 32, 32)))
-    model(**common(randn(2, 4, 2, 32, 32)))
+    with pytest.warns(RuntimeWarning, match="short sequence"):
+        model(**common(randn(2, 4, 2, 32, 32)))
     sparse_part = f"density 0.50 and error {processor.stats.error:.2g} in 1 sparse calls"
     sparse_part += f" at {processor.stats.speedup:.2f}x the dense speed"
     assert str(processor.stats) == f"back end cpu, {sparse_part}, 3 dense (2 short sequence, 1 early layer)"
@@ -118,30 +119,18 @@ def test_enable_covers_both_experts_with_one_warm_up():
     assert torch.equal(denoise(pipe), stock)
 
 
-def test_the_one_liner_warns_of_a_dense_second_expert():
-    pipe = wan_pipeline(experts=2)
-    pipe.transformer.set_attn_processor(BlitzProcessor())
-    with pytest.warns(RuntimeWarning, match=r"pipe\.transformer_2 runs dense"):
-        denoise(pipe)
-
-
-def test_gradients_run_dense():
+def test_a_setting_applies_when_it_is_assigned():
     toy = wan()
-    toy.model.requires_grad_(True)
-    stock, processor = copy.deepcopy(toy.model), sparse(toy)
-    with torch.enable_grad():
-        for model in (stock, toy.model):
-            toy(model).square().mean().backward()
-    assert torch.equal(toy.model.patch_embedding.weight.grad, stock.patch_embedding.weight.grad)
-    assert processor.stats.dense_reasons == {"gradients needed": 2}
-
-
-def test_forward_called_directly_runs_dense():
-    toy = wan()
-    stock, processor = toy(), sparse(toy)
-    toy(timestep=torch.full((2,), 100.0))
-    assert torch.equal(toy(toy.model.forward), stock)
-    assert processor.stats.dense_reasons == {"called outside transformer(...)": 2}
+    processor = sparse(toy, sparsity=0.3)
+    expected = toy()
+    processor = sparse(toy, sparsity=None, tolerance=0.9)
+    assert not torch.equal(toy(), expected)
+    processor.sparsity = 0.3
+    assert torch.equal(toy(), expected)
+    for name, value, cause in [("sparsity", 30, "sparsity must be"), ("sparsty", 0.1, "did you mean 'sparsity'")]:
+        with pytest.raises(ValueError, match=cause):
+            setattr(processor, name, value)
+    assert (processor.sparsity, processor.tolerance, copy.deepcopy(processor).sparsity) == (0.3, None, 0.3)
 
 
 def test_autocast():
@@ -164,7 +153,8 @@ def test_a_new_keyword_reaches_the_stock_processor():
     attention = toy.model.transformer_blocks[0].attn
     attention.set_processor(Newer())
     sparse(toy)
-    attention(randn(1, 4, 32), randn(1, 2, 32), novelty=7)
+    with pytest.warns(RuntimeWarning, match="called outside"):
+        attention(randn(1, 4, 32), randn(1, 2, 32), novelty=7)
     assert received == [7]
 
 

@@ -5,9 +5,7 @@ import torch
 import sparsevid
 from sparsevid import BlitzProcessor
 from sparsevid.video.table import MODELS
-from tests.support.models import GRID, SMALL, TOYS, VIDEO_TOKENS, WAN, common, latents, wan
-
-EVERY_BLOCK = 1e-9  # runs the sparse path, and rounds to keeping all
+from tests.support.models import EVERY_BLOCK, GRID, SMALL, TOYS, VIDEO_TOKENS, WAN, common, latents, wan
 
 
 def attach(model, processor):
@@ -34,8 +32,9 @@ def test_row(name):
     # Kandinsky rounds its queries and keys to bf16, which magnifies the last bit of the layer before.
     torch.testing.assert_close(toy(), stock, atol=2e-3 if name == "kandinsky5" else 2e-5, rtol=1e-4)
     assert (processor.stats.backend, processor.stats.dense_calls, processor.stats.density) == ("cpu", 0, 1)
-    assert len({observation.call.layer for observation in seen}) == (3 if name == "wan-vace" else 2)
-    samples = [(o.call, sample) for o in seen if o.call.layer == 0 for sample in o.call.samples]
+    # In the order that they ran. VACE's side branch has a first layer of its own, and Mochi attends to each sample.
+    assert [o.call.layer for o in seen] == {"wan-vace": [0, 0, 1], "mochi": [0, 0, 1, 1]}.get(name, [0, 1])
+    samples = [(o.call, sample) for o in seen if o.call.layer == 1 for sample in o.call.samples]
     for (call, sample), tokens_after in zip(samples, toy.tokens_after, strict=True):
         assert (sample.grid, sample.video_start) == (GRID, toy.video_start)
         assert (sample.leading_given, sample.trailing_given) == toy.given
@@ -51,7 +50,8 @@ def test_row(name):
 def test_causal_mask_runs_dense():
     toy = wan("SkyReelsV2", num_frame_per_block=2)
     stock, processor = toy(), sparsevid.enable(toy.model, **SMALL)
-    assert torch.equal(toy(), stock)
+    with pytest.warns(RuntimeWarning, match="more than text padding"):
+        assert torch.equal(toy(), stock)
     assert processor.stats.dense_reasons == {"attention mask": 2}
 
 
@@ -61,7 +61,8 @@ def test_kandinsky_keeps_its_own_sparsity(monkeypatch):
     monkeypatch.setattr("diffusers.models.transformers.transformer_kandinsky.nablaT_v2", lambda *a, **k: own_mask)
     toy.inputs["sparse_params"] = {"to_fractal": False, "sta_mask": None, "P": 0.9}
     stock, processor = toy(), sparsevid.enable(toy.model, **SMALL)
-    assert torch.equal(toy(), stock)
+    with pytest.warns(RuntimeWarning, match="own sparsity"):
+        assert torch.equal(toy(), stock)
     assert processor.stats.dense_reasons == {"the model's own sparsity": 2}
 
 

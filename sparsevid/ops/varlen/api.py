@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..autocast import without_autocast
 from ..checks import check_same_kind
+from ..out_of_memory import is_out_of_memory
 from ..registry import BackendError
 from ..selfcheck import agrees
 from .fused import NPU_MAX_SEQUENCES, attend_flash, attend_npu
@@ -39,10 +40,20 @@ def varlen_attention(
     dropout_p: float = 0.0,
     backend: str = "auto",
 ) -> Tensor:
-    """Differentiable self-attention within each packed sequence, on [tokens, heads, dim].
+    """Differentiable self-attention within each packed sequence.
 
-    `cu_seqlens` runs from 0 to the count of tokens. `k` and `v` may have fewer heads. `bias` is
-    [heads or 1, span, span]; a token indexes it by `positions`, or else by its place in its sequence.
+    Args:
+        q, k, v: [tokens, heads, dim]. `k` and `v` may have fewer heads.
+        cu_seqlens: The sequences' borders, from 0 to the count of tokens.
+        causal: Whether a token sees only itself and those before it.
+        scale: Of the logits; dim ** -0.5 by default.
+        bias: [heads or 1, span, span], added to the logits.
+        positions: [tokens], each token's index into `bias`; by default its place in its sequence.
+        dropout_p: Of the attention weights.
+        backend: auto, flash, torch_npu, buckets or loop.
+
+    Returns:
+        [tokens, heads, dim].
     """
     check_same_kind(q, k, v)
     alike = q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[::2] == k.shape[::2]
@@ -110,6 +121,8 @@ def _self_check(path: str, device: torch.device, dtype: torch.dtype, dim: int, n
                 out, expected = PATHS[path](there).float().cpu(), attend_one_by_one(on_host)
             fault = fault or (None if agrees(out, expected) else "its output is wrong")
         except Exception as error:  # a vendor's kernel may raise anything
+            if is_out_of_memory(error):
+                raise
             fault = f"it raised {type(error).__name__}: {error}"
     if fault and not named:
         warnings.warn(

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from ..sdpa import torch_sdpa
 from .problem import PackedProblem
 
 
@@ -68,4 +68,4 @@ def _sdpa(problem: PackedProblem, q: Tensor, k: Tensor, v: Tensor, bias: Tensor 
         bias = torch.where(future, -torch.inf, bias)
     bias, causal = (None, problem.causal) if bias is None else (bias.to(q.dtype), False)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, bias, problem.dropout_p, causal, scale=problem.scale).transpose(1, 2)
+    return torch_sdpa(q, k, v, bias, problem.dropout_p, causal, scale=problem.scale).transpose(1, 2)

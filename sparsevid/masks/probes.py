@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .masks.sampling import spread_indices
+from .sampling import spread_indices
 
 TOKENS_PER_PROBE = 256
 MAX_PROBES = 4096  # queries, over all heads

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .reasons import Reason
 from .timings import Timed, Timings
 
 CALLS_BEFORE_WARNING = 4  # of either kind
@@ -65,9 +66,9 @@ class Stats:
             self.backend, self.sparse_calls = backend, self.sparse_calls + 1
             self.density += (density - self.density) / self.sparse_calls
 
-    def count_dense(self, *reasons: str) -> None:
+    def count_dense(self, *reasons: Reason) -> None:
         with _LOCK:
-            self.dense_reasons.update(reasons)
+            self.dense_reasons.update(reason.value for reason in reasons)
 
     def reset(self) -> None:
         with _LOCK:

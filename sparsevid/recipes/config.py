@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
+from ..settings import Settings, check_choice
 from .options import parse_values, split_values
-from .settings import Settings, check_choice
 
-_HERE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
-PRESETS = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
+PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 class _TextLoader(yaml.BaseLoader):

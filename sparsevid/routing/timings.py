@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..devices import synchronized_clock
+from ..ops.devices import synchronized_clock
 
 
 class _HostEvent:

@@ -7,18 +7,15 @@ after the all-to-all, attention sees [video 0, text, video 1, text, ...], and is
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .layout import SampleLayout
-from .padding import padding_mask
-
-if TYPE_CHECKING:
-    from .attachment import Attachment
+from ..routing.call import SampleLayout
+from ..routing.padding import padding_mask
 
 VIDEO_ONLY_PLAN = {
     "rope": {index: ContextParallelInput(split_dim=0, expected_dims=2, split_output=True) for index in (0, 1)},
@@ -63,29 +60,19 @@ def attend_with_replicated_text(
 class ShardHooks:
     """Module hooks that do nothing until context parallelism is on."""
 
-    def __init__(self, attachment: "Attachment") -> None:
-        self.attachment = attachment
+    def __init__(self, shards: Callable[[], tuple[list[int], int]]) -> None:
+        """`shards` gives each rank's count of video tokens, and this rank; no counts without context parallelism."""
+        self._shards = shards
 
-    def register(self) -> list[RemovableHandle]:
-        transformer, hooks = self.attachment.transformer, []
-        if self.attachment.supplies_plan:
-            blocks = (
-                block for block in transformer.modules() if re.search("TokenReplace.*Block", type(block).__name__)
-            )
+    def register(self, transformer: Any, video_only_plan: bool) -> list[RemovableHandle]:
+        hooks = []
+        if video_only_plan:
+            blocks = [m for m in transformer.modules() if re.search("TokenReplace.*Block", type(m).__name__)]
             hooks += [block.register_forward_pre_hook(self.count_local_first_frame) for block in blocks]
         if "proj_out" in (getattr(transformer, "_cp_plan", None) or ()):
             hooks.append(transformer.proj_out.register_forward_pre_hook(self.pad_shard))
             hooks.append(transformer.proj_out.register_forward_hook(self.drop_padding))
         return hooks
-
-    def _shards(self) -> tuple[list[int], int]:
-        """Each rank's count of video tokens, and this rank; no counts without context parallelism."""
-        context = context_parallel_of(self.attachment.transformer)
-        if context is None:
-            return [], 0
-        return shard_sizes(
-            math.prod(self.attachment.this_thread.grid), context.ulysses_degree
-        ), context._ulysses_local_rank
 
     def count_local_first_frame(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A token-replace block's last argument counts the first frame's tokens."""

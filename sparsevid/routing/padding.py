@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .layout import SampleLayout
+from .call import SampleLayout
 
 # Masks that were found to be padding. Looking waits for the device, and a model's layers usually share one mask.
 _CONFIRMED = WeakIdKeyDictionary()

@@ -1,0 +1,1 @@
+"""The options of a run, from flags, YAML files and presets."""
