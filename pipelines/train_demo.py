@@ -19,6 +19,7 @@ from demo_training.components import FLOW_SHIFT, build_pipeline
 from demo_training.matmul_attention import MatmulAttention
 from demo_training.scenes import Scene
 from diffusers import HunyuanVideoPipeline
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 LATENT_FRAMES, LATENT_SIDE, TEXT_TOKENS = 16, 64, 8
@@ -103,6 +104,15 @@ def train(pipe: HunyuanVideoPipeline, checkpoint: Path) -> None:
             losses.clear()
 
 
+def use_published_names(folder: Path) -> None:
+    """transformers 5 saves names that transformers 4 cannot load. Both load those of the published checkpoints."""
+    for config in [folder / "model_index.json", *folder.glob("tokenizer*/tokenizer_config.json")]:
+        config.write_text(config.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+    clip = folder / "text_encoder_2" / "model.safetensors"
+    weights = {f"text_model.{name.removeprefix('text_model.')}": x.clone() for name, x in load_file(clip).items()}
+    save_file(weights, clip, metadata={"format": "pt"})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path, help="folder for the pipeline; OUTPUT.ckpt holds the progress")
@@ -113,6 +123,7 @@ def main() -> None:
     train(pipe, output.with_name(output.name + ".ckpt"))
     pipe.transformer.half()  # halves the file; from_pretrained widens it again
     pipe.save_pretrained(output)
+    use_published_names(output)
 
 
 if __name__ == "__main__":

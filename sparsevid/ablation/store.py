@@ -13,6 +13,8 @@ from ..settings import Settings, changed_settings
 
 FORMAT = 1
 LOCK = ".lock"
+# Fingerprints of the demo model: as 0.1 saved it, and with the same weights under their present names.
+_SAME_MODEL = {"34bb4fb2aad97c10": "9e3f6519358cafdf"}
 
 
 @dataclass
@@ -56,8 +58,10 @@ class Store:
             raise ValueError(f"{self.folder} is in format {stored['format']}, and this sparsevid reads up to {FORMAT}")
         if not any(_read_json(file)["error"] is None for file in self.folder.glob("runs/*.json")):
             return  # nothing to mix with
+        model = stored["identity"].get("model")
+        earlier = {**stored["identity"], "model": _SAME_MODEL.get(model, model)}
         for name, now in identity.items():
-            if (before := stored["identity"].get(name)) != now:
+            if (before := earlier.get(name)) != now:
                 raise ValueError(
                     f"{self.folder} holds results with another {name} ({before}, now {now}): use a new folder"
                 )

@@ -121,6 +121,16 @@ def test_a_tolerance_is_swept_and_saved(sparsevid_command):
     assert BlitzProcessor.from_config("results/best.yaml").settings.tolerance == 0.2
 
 
+def test_a_folder_of_the_first_releases_demo_model_resumes(sparsevid_command, renders):
+    command, manifest = write_sweep(sparsity=[0.3]), Path("results/sweep.json")
+    sparsevid_command(*command)
+    stored, first = json.loads(manifest.read_text()), rows()
+    stored["identity"]["model"] = "34bb4fb2aad97c10"
+    manifest.write_text(json.dumps(stored))
+    assert sparsevid_command(*command).code == 0
+    assert (len(renders), rows()) == (2, first)
+
+
 def test_runs_keep_the_ids_of_format_1():
     chosen = (None, Settings(), Settings(0.8, block_shape=(32, 32), tail=0))
     assert [run_id("a red circle", 0, settings) for settings in chosen] == [
