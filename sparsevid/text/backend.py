@@ -2,16 +2,18 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
 from ..ops.varlen import Lengths, PackedProblem, attend_packed
+from .admission import check_on_loading
 from .packing import Packing
+from .version import is_recent
 
 NAME = "sparsevid"
 PACKED_CALL = "sparsevid_packed_call"  # the keyword under which `unpad` reaches the attention function
@@ -27,24 +29,38 @@ class PackedCall:
     relative_bias: Tensor | None = None  # T5's first layer computes it for all
 
 
+class _Note(NamedTuple):
+    """What a mask says, in lengths."""
+
+    real: Packing
+    trailing: Packing | None  # the padding after each text, if the mask is causal
+    version: int  # torch's count of the mask's edits in place
+
+
 def register() -> None:
-    AttentionInterface.register(NAME, attention)
-    # Without this, models pass no mask at all, and attend to their padding.
-    AttentionMaskInterface.register(NAME, attention_mask)
+    check_on_loading(NAME)
+    if is_recent():
+        AttentionInterface.register(NAME, attention)
+        # Without this, models pass no mask at all, and attend to their padding.
+        AttentionMaskInterface.register(NAME, attention_mask)
 
 
 def attention_mask(**arguments: Any) -> Tensor | None:
     """SDPA's mask, with a note on it if lengths say the same. So whatever drops the note stays right."""
-    mask, padding = sdpa_mask(**arguments), arguments.get("attention_mask")
-    if mask is None or padding is None or torch.compiler.is_compiling():
-        return mask
-    causal = arguments.get("mask_function", causal_mask_function) is causal_mask_function
-    plain = causal or arguments["mask_function"] is bidirectional_mask_function
-    if plain and arguments["q_length"] == arguments["kv_length"] == padding.shape[1] > 1:
-        packing = Packing(padding)
+    padding = arguments.get("attention_mask")
+    pattern = arguments.get("mask_function", masking_utils.causal_mask_function)
+    causal = pattern is masking_utils.causal_mask_function
+    plain = causal or pattern is masking_utils.bidirectional_mask_function
+    if padding is None or not plain or torch.compiler.is_compiling():
+        return masking_utils.sdpa_mask(**arguments)
+    with torch.inference_mode(False):  # or its edits would not be counted
+        mask = masking_utils.sdpa_mask(**arguments)
+    if mask is not None and arguments["q_length"] == arguments["kv_length"] == padding.shape[1] > 1:
+        real = Packing(padding)
         # A causal query in a hole sees only part of its sequence.
-        if all(packing.lengths.sizes) and not (causal and packing.has_holes):
-            setattr(mask, _PADDING, (packing, Packing(packing.started & ~packing.real) if causal else None))
+        if all(real.lengths.sizes) and not (causal and real.has_holes):
+            trailing = Packing(real.started & ~real.real) if causal else None
+            setattr(mask, _PADDING, _Note(real, trailing, mask._version))
     return mask
 
 
@@ -56,41 +72,56 @@ def attention(
         return _attend_tokens(module, call, *_autocast(query, key, value), options), None
     if options.get("output_attentions") or getattr(getattr(module, "config", None), "output_attentions", False):
         return _attend_eagerly(module, query, key, value, attention_mask, options)
-    note = getattr(attention_mask, _PADDING, None)
+    note = _valid_note(attention_mask, query, key, value)
     if note is None or any(options.get(name) is not None for name in ("position_bias", "softcap", "s_aux")):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    (real, trailing), (q, k, v) = note, (x.transpose(1, 2) for x in _autocast(query, key, value))
-    return _attend_padded(real, trailing, q, k, v, options), None
+    q, k, v = (rearrange(x, "batch heads tokens dim -> batch tokens heads dim") for x in _autocast(query, key, value))
+    return _attend_padded(note, q, k, v, options), None
 
 
-def _attend_padded(real: Packing, trailing: Packing | None, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
+def _valid_note(mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> _Note | None:
+    """None if the model has edited the mask, broadcasts it, or has values of another width than its keys."""
+    note = getattr(mask, _PADDING, None)
+    if mask is None or note is None or note.version != mask._version:
+        return None
+    fits = q.ndim == 4 and k.shape == v.shape and q.shape[::2] == k.shape[::2] == note.real.real.shape
+    return note if fits else None
+
+
+def _attend_padded(note: _Note, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
     """Padded keys are skipped. Padded queries are not, since a head may read them."""
+    real, trailing = note.real, note.trailing
     k, v = real.pack(k), real.pack(v)
 
     def attend(queries: Tensor, lengths: Lengths, causal: bool) -> Tensor:
         return attend_packed(PackedProblem(queries, k, v, lengths, real.lengths, causal=causal, **_common(q, options)))
 
     if trailing is None:
-        return attend(q.flatten(0, 1), Lengths((q.shape[1],) * len(q)), False).unflatten(0, q.shape[:2])
+        batch, tokens = q.shape[:2]
+        every_query = rearrange(q, "batch tokens heads dim -> (batch tokens) heads dim")
+        out = attend(every_query, Lengths((tokens,) * batch), causal=False)
+        return rearrange(out, "(batch tokens) heads dim -> batch tokens heads dim", batch=batch)
     # Under a causal mask, padding after a text sees all of it, and padding before it sees nothing.
-    return real.pad(attend(real.pack(q), real.lengths, True)) + trailing.pad(
-        attend(trailing.pack(q), trailing.lengths, False)
-    )
+    in_text = attend(real.pack(q), real.lengths, causal=True)
+    after_text = attend(trailing.pack(q), trailing.lengths, causal=False)
+    return real.pad(in_text) + trailing.pad(after_text)
 
 
 def _attend_tokens(module: Any, call: PackedCall, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
     packing, window = call.packing, options.get("sliding_window")
     if getattr(module, "has_relative_attention_bias", False):
-        call.relative_bias = module.compute_bias(packing.span, packing.span)[0]
+        # By default it works on its weight's device, which is "meta" in an offloaded model.
+        call.relative_bias = module.compute_bias(packing.span, packing.span, device=q.device)[0]
     bias = None if call.relative_bias is None else call.relative_bias.to(q.device)
     if window is not None and window < packing.span:
         bias = q.new_full((1, packing.span, packing.span), -torch.inf).tril(-window)
     positions = packing.offsets.to(q.device) if bias is not None and packing.has_holes else None
-    tensors = (q[:, :, 0], k[:, :, 0], v[:, :, 0], packing.lengths, packing.lengths)
+    q, k, v = (rearrange(x, "tokens heads 1 dim -> tokens heads dim") for x in (q, k, v))
+    lengths, causal = packing.lengths, _is_causal(module, options)
     problem = PackedProblem(
-        *tensors, causal=_is_causal(module, options), bias=bias, positions=positions, **_common(q, options)
+        q, k, v, lengths, lengths, causal=causal, bias=bias, positions=positions, **_common(q, options)
     )
-    return attend_packed(problem)[:, None]
+    return rearrange(attend_packed(problem), "tokens heads dim -> tokens 1 heads dim")
 
 
 def _attend_eagerly(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any) -> Any:

@@ -1,7 +1,12 @@
 """Small instances of the real transformers classes, and padded batches for them."""
 
+import pytest
 import torch
 import transformers
+
+from sparsevid.text.version import is_recent
+
+needs_recent_transformers = pytest.mark.skipif(not is_recent(), reason="this transformers is too old to unpad")
 
 VOCABULARY, LENGTH, PAD, END = 40, 12, 1, 39
 _SIZE = {
