@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers import DynamicCache
 
@@ -32,6 +33,7 @@ BACKBONES = (
     "XLMRobertaModel",
 )
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
+_WITHOUT_CACHE = (*BERT_LIKE, "t5", "umt5", "clip_text_model")
 _this_thread = threading.local()
 
 
@@ -67,7 +69,7 @@ def _objectors() -> "weakref.WeakSet[nn.Module]":
 
 
 def pack_inputs(
-    backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, uneven_batches: bool
 ) -> tuple[tuple[()], dict[str, Any]] | None:
     if (
         torch.compiler.is_compiling()
@@ -78,20 +80,21 @@ def pack_inputs(
     given = _by_name(backbone, args, kwargs)
     if not _can_pack(backbone, given):
         return None
-    mask, config = given["attention_mask"], backbone.config.get_text_config()
-    pooled_at = _pooled_position(backbone, given)
+    mask, pooled_at = given["attention_mask"], _pooled_position(backbone, given)
     if pooled_at is not None and reads(mask == 0, pooled_at):
         return None
-    packing, cache = Packing(mask), given.get("cache")
-    packed = {name: packing.pack(given[name])[:, None] for name in _PER_TOKEN if given.get(name) is not None}
+    if not uneven_batches and (mask != mask[0]).any():
+        return None
+    packing, cache = Packing(mask), _cache_to_fill(backbone, given)
+
+    def pack(x: Tensor) -> Tensor:
+        return rearrange(packing.pack(x), "tokens ... -> tokens 1 ...")
+
+    packed = {name: pack(given[name]) for name in _PER_TOKEN if given.get(name) is not None}
     if "position_ids" in _parameters(type(backbone).forward):
         positions = _positions(backbone, given)
-        axes = [packing.pack(axis)[:, None] for axis in (positions if positions.ndim == 3 else [positions])]
-        packed["position_ids"] = torch.stack(axes) if positions.ndim == 3 else axes[0]
-    if config.model_type in (*BERT_LIKE, "t5", "umt5", "clip_text_model"):
-        cache = None
-    elif cache is None and (config.use_cache if given.get("use_cache") is None else given["use_cache"]):
-        cache = None if backbone.training and backbone.is_gradient_checkpointing else DynamicCache(config=config)
+        has_axes = positions.ndim == 3  # Qwen's time, height and width
+        packed["position_ids"] = torch.stack([pack(axis) for axis in positions]) if has_axes else pack(positions)
     if cache is not None:
         packed["cache"] = DynamicCache()
     wants_tuple = not (backbone.config.return_dict if given.get("return_dict") is None else given["return_dict"])
@@ -120,9 +123,24 @@ def pad_outputs(backbone: nn.Module, args: Any, kwargs: dict[str, Any], output: 
         output["pooler_output"] = output.pooler_output[token_numbers.gather(1, pooled_at.cpu()[:, None])[:, 0]]
     if cache is not None:
         for number, layer in enumerate(kwargs["cache"].layers):
-            cache.update(*(packing.pad(x[:, :, 0]).transpose(1, 2) for x in (layer.keys, layer.values)), number)
+            cache.update(_pad_cached(packing, layer.keys), _pad_cached(packing, layer.values), number)
         output["cache"] = cache
     return output.to_tuple() if wants_tuple else output
+
+
+def _pad_cached(packing: Packing, x: Tensor) -> Tensor:
+    padded = packing.pad(rearrange(x, "tokens heads 1 dim -> tokens heads dim"))
+    return rearrange(padded, "batch tokens heads dim -> batch heads tokens dim")
+
+
+def _cache_to_fill(backbone: Any, given: dict[str, Any]) -> Any:
+    """The caller's, or the one that the model would have made."""
+    config = backbone.config.get_text_config()
+    if given.get("cache") is not None or config.model_type in _WITHOUT_CACHE:
+        return given.get("cache")
+    wanted = config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    checkpointing = backbone.training and backbone.is_gradient_checkpointing
+    return DynamicCache(config=config) if wanted and not checkpointing else None
 
 
 def _can_pack(backbone: Any, given: dict[str, Any]) -> bool:
@@ -133,6 +151,8 @@ def _can_pack(backbone: Any, given: dict[str, Any]) -> bool:
     if config._attn_implementation != NAME or given.get("output_attentions") or config.output_attentions:
         return False
     if cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length() > 0):
+        return False
+    if cache is not None and config.model_type in _WITHOUT_CACHE:
         return False
     # These depend on the padded length, or on more than lengths can say.
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
@@ -171,7 +191,11 @@ def _pooled_position(backbone: Any, given: dict[str, Any]) -> Tensor | None:
 
 
 def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {**dict(zip(_parameters(type(module).forward), args, strict=False)), **kwargs}
+    given = {**dict(zip(_parameters(type(module).forward), args, strict=False)), **kwargs}
+    # transformers renames it too, but only after the hooks have run.
+    if "past_key_values" in given and "cache" not in given:
+        given["cache"] = given.pop("past_key_values")
+    return given
 
 
 @functools.cache

@@ -2,12 +2,15 @@ import copy
 import inspect
 import pickle
 
+import accelerate
 import pytest
 import torch
 import transformers
 
 import sparsevid
-from tests.support.encoders import LENGTH, MASKS, TokenCounter, batch, encoder
+from tests.support.encoders import LENGTH, MASKS, TokenCounter, batch, encoder, needs_recent_transformers
+
+pytestmark = needs_recent_transformers
 
 BACKBONES = [
     "BertModel",
@@ -144,6 +147,60 @@ def test_decoding_goes_on_from_the_cache(name, kind):
     stock, model, _ = twins(name)
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     close(*(each.generate(**batch(kind), **options).logits for each in (model, stock)))
+
+
+@pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
+@pytest.mark.parametrize(
+    "name",
+    ["LlamaModel", "LlamaForCausalLM", "Gemma3TextModel", "Gemma3ForConditionalGeneration", "Qwen2_5_VLTextModel"],
+)
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_the_callers_cache_is_filled_and_read(name, keyword):
+    (stock, model, counter), inputs, steps = twins(name), batch("left"), []
+    longer_mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1)
+    for each in (stock, model):
+        cache = transformers.DynamicCache()
+        assert each(**inputs, **{keyword: cache}).cache is cache
+        assert cache.get_seq_length() == LENGTH
+        steps.append(each(inputs["input_ids"][:, -2:], attention_mask=longer_mask, **{keyword: cache})[0])
+    close(*steps)
+    assert counter.take() == inputs["attention_mask"].sum()
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_a_chunk_after_a_cached_one_sees_it():
+    (stock, model, _), inputs, outputs = twins("LlamaModel"), batch("right"), []
+    for each in (stock, model):
+        cache = each(inputs["input_ids"][:, :2]).cache
+        outputs.append(each(**inputs, past_key_values=cache)[0])
+    close(*outputs)
+
+
+def test_an_encoders_cache_is_filled_as_on_stock():
+    (stock, model, _), caches = twins("BertModel"), (transformers.DynamicCache(), transformers.DynamicCache())
+    for each, cache in zip((stock, model), caches, strict=True):
+        each(**batch("right"), cache=cache)
+    close(*([layer.keys for layer in cache.layers] for cache in caches))
+
+
+@pytest.mark.parametrize("unpad_first", [True, False])
+@pytest.mark.parametrize("name", BACKBONES)
+def test_offloaded_weights(name, unpad_first):
+    stock, model, inputs = encoder(name), encoder(name), {**batch("holes"), "output_hidden_states": True}
+    steps = [sparsevid.unpad, lambda model: accelerate.cpu_offload(model, torch.device("cpu"))]
+    for step in steps if unpad_first else reversed(steps):
+        step(model)
+    assert_same_at_real_positions(model(**inputs), stock(**inputs), inputs["attention_mask"].bool())
+
+
+def test_uneven_batches_can_keep_their_padding():
+    stock, model, counter = twins("LlamaModel")
+    sparsevid.unpad(model, uneven_batches=False)
+    close(model(**batch("left"))[0], stock(**batch("left"))[0])
+    assert counter.take() == 3 * LENGTH
+    even = {name: value[[1, 1]] for name, value in batch("left").items()}
+    model(**even)
+    assert counter.take() == even["attention_mask"].sum()
 
 
 def test_calls_without_a_mask_or_with_images_are_left_alone():
