@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from ..text.unpad import can_unpad
-from .notices import uncompiled
+from ..text.unpad import can_unpad, unpad
+from .pipelines import uncompiled
 
 # Each of these masks its encoder, and then zeroes or masks the padded outputs. The others let padding
 # reach the video: CogVideoX, LTX, Cosmos 2.5 and Kandinsky pass no mask, and EasyAnimate attends to it.
@@ -34,6 +34,20 @@ SAFE_ENCODERS = {
         ("HunyuanVideo15Pipeline", "HunyuanVideo15ImageToVideoPipeline"), ("text_encoder", "text_encoder_2")
     ),
 }
+# For several videos a prompt, these repeat the embeddings as AABB and the masks as ABAB. So a video reads one
+# prompt's padding wherever the other prompt has text.
+_MIX_UP_MASKS = (
+    "HunyuanVideo15ImageToVideoPipeline",
+    "HunyuanVideo15Pipeline",
+    "LTX2ImageToVideoPipeline",
+    "LTX2Pipeline",
+    "MochiPipeline",
+)
+
+
+def unpad_encoders(pipe: Any) -> None:
+    for encoder in safe_encoders(pipe):
+        unpad(encoder, uneven_batches=type(pipe).__name__ not in _MIX_UP_MASKS)
 
 
 def safe_encoders(pipe: Any) -> list[nn.Module]:
