@@ -90,7 +90,8 @@ class Attachment:
         chosen = [getattr(layer.processor, "_attention_backend", None) for layer in self.layers]
         install_switches(*[backend for backend in chosen if backend is not None])
 
-        given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
+        # Not zip: torch 2.8 cannot compile one of unequal lengths.
+        given = {name: args[place] for place, name in enumerate(self.argument_names[: len(args)])} | kwargs
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         numbers = {name: n for name, n in given.items() if isinstance(n, int) and not isinstance(n, bool)}
         all_named = len(args) <= len(self.argument_names) and "hidden_states" in tensors

@@ -6,9 +6,9 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from ..routing.stats import Stats
-from ..text.unpad import repad, unpad
+from ..text.unpad import repad
 from .attachment import attach, attachment_of, attention_modules, detach
-from .encoders import safe_encoders
+from .encoders import safe_encoders, unpad_encoders
 from .pipelines import transformers_of, uncompiled
 from .processor import BlitzProcessor
 
@@ -40,7 +40,9 @@ def enable(
     for transformer in transformers:
         attach(transformer, processor.router)
     for encoder in safe_encoders(target):
-        (unpad if unpad_text else repad)(encoder)
+        repad(encoder)
+    if unpad_text:
+        unpad_encoders(target)
     return processor
 
 

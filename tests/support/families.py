@@ -1,9 +1,9 @@
 """A toy pipeline of each family, from real classes with random weights."""
 
 import diffusers
+import pytest
 import torch
 import transformers
-from diffusers.pipelines.ltx2 import LTX2TextConnectors, LTX2Vocoder
 
 from sparsevid.generation.demo import DEMO_MODEL
 from tests.support.encoders import encoder
@@ -92,6 +92,7 @@ def ltx():
 
 
 def ltx2():
+    ltx2 = pytest.importorskip("diffusers.pipelines.ltx2")
     connector = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "num_learnable_registers": 4}
     connectors = {f"{kind}_connector_{name}": value for kind in ("video", "audio") for name, value in connector.items()}
     widths = {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (16, 32, 64), "layers_per_block": (1,) * 5}
@@ -108,9 +109,9 @@ def ltx2():
         audio_vae=diffusers.AutoencoderKLLTX2Audio(base_channels=4, num_res_blocks=1, latent_channels=2, mel_bins=8),
         text_encoder=encoder("Gemma3ForConditionalGeneration"),
         tokenizer=tokenizer(),
-        connectors=LTX2TextConnectors(caption_channels=WIDTH, text_proj_in_factor=3, **connectors),
+        connectors=ltx2.LTX2TextConnectors(caption_channels=WIDTH, text_proj_in_factor=3, **connectors),
         transformer=TOYS["ltx2"]().model,
-        vocoder=LTX2Vocoder(in_channels=16, hidden_channels=64),
+        vocoder=ltx2.LTX2Vocoder(in_channels=16, hidden_channels=64),
     )
 
 

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 import diffusers
+import pytest
 import torch
+from diffusers.utils import is_diffusers_version
 
 from tests.support.exact import randn
 
+ON_OLD_DIFFUSERS = not is_diffusers_version(">=", "0.42")
+needs_recent_diffusers = pytest.mark.skipif(ON_OLD_DIFFUSERS, reason="needs a recent diffusers")
 GRID = (4, 6, 8)
 VIDEO_TOKENS, TEXT_TOKENS, WIDTH = 192, 10, 16
 REAL_TEXT = (7, 3)
@@ -177,6 +181,8 @@ def ltx_with_key_frame():
 
 
 def ltx2():
+    if ON_OLD_DIFFUSERS:
+        pytest.skip("needs a recent diffusers")
     audio = {
         "in_channels": 4,
         "out_channels": 4,

@@ -14,7 +14,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanA
 from torch.nn import functional
 
 import sparsevid
-from tests.support.models import EVERY_BLOCK, SMALL, TOYS, assert_like_stock, hunyuan, wan
+from tests.support.models import EVERY_BLOCK, SMALL, TOYS, assert_like_stock, hunyuan, needs_recent_diffusers, wan
 from tests.support.pipelines import denoise, wan_pipeline
 
 SDPA = functional.scaled_dot_product_attention
@@ -160,7 +160,7 @@ def test_a_replacement_of_sdpa_serves_the_dense_calls_alone(name, kernel, attach
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", ["wan", "cosmos2"])
+@pytest.mark.parametrize("name", ["wan", pytest.param("cosmos2", marks=needs_recent_diffusers)])
 def test_a_back_end_that_never_calls_sdpa_serves_the_dense_calls_alone(name, compiled, monkeypatch):
     toy, self_attention, backend = TOYS[name](), [], AttentionBackendName._NATIVE_MATH
     stock = toy()

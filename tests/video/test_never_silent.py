@@ -5,13 +5,12 @@ import warnings
 import diffusers
 import pytest
 import torch
-from diffusers.pipelines.ltx import pipeline_ltx_i2v_long_multi_prompt as ltx_long
 
 import sparsevid
 from sparsevid import BlitzProcessor
 from sparsevid.routing.reasons import COMPARABLE, WARNINGS, Reason
 from tests.support.exact import randn
-from tests.support.models import GRID, SMALL, TOYS, WAN, build, wan
+from tests.support.models import GRID, SMALL, TOYS, WAN, build, needs_recent_diffusers, wan
 from tests.support.pipelines import denoise, wan_pipeline
 
 
@@ -76,6 +75,7 @@ def test_the_second_expert_of_a_pipeline():
     assert warnings_of(lambda: denoise(pipe)) == []
 
 
+@needs_recent_diffusers
 def test_the_second_expert_of_a_modular_pipeline():
     toy, pipe = wan(), diffusers.Wan22Blocks().init_pipeline()
     pipe.update_components(transformer=toy.model, transformer_2=build("Wan", **WAN))
@@ -89,6 +89,7 @@ def test_the_second_expert_of_a_modular_pipeline():
 
 @pytest.mark.parametrize(("overlap", "negative"), [(0, 0), (1, 0), (1, 1)])
 def test_ltx_windows_of_a_long_video(overlap, negative):
+    ltx_long = pytest.importorskip("diffusers.pipelines.ltx.pipeline_ltx_i2v_long_multi_prompt")
     toy, seen = TOYS["ltx"](), []
     coordinates = ltx_long.build_video_coords_for_window(randn(2, 4, *GRID), overlap, 0, negative, (8, 32, 32), 25)
     processor = sparsevid.enable(toy.model, **SMALL)

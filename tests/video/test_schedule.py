@@ -8,7 +8,7 @@ from diffusers.pipelines.ltx.pipeline_ltx import calculate_shift
 from diffusers.pipelines.mochi.pipeline_mochi import linear_quadratic_schedule
 
 import sparsevid
-from tests.support.models import SMALL, TOYS
+from tests.support.models import ON_OLD_DIFFUSERS, SMALL, TOYS
 
 
 def scheduled(scheduler, steps=None, **arguments):
@@ -45,6 +45,12 @@ def cosmos2():
     return sigmas / (sigmas + 1)
 
 
+def cosmos25():
+    if ON_OLD_DIFFUSERS:
+        pytest.skip("needs a recent diffusers")
+    return unipc(36, use_karras_sigmas=True, sigma_max=200.0, sigma_min=0.01).sigmas[:-1]
+
+
 SCHEDULES = [
     ("hunyuan", lambda: euler(7)),
     ("hunyuan-latent-concat", lambda: euler(17)),
@@ -67,7 +73,7 @@ SCHEDULES = [
     ("mochi", lambda: linear_quadratic(64, invert_sigmas=True)),
     ("cosmos1", lambda: scheduled(diffusers.EDMEulerScheduler(), 36).timesteps),
     ("cosmos2", cosmos2),
-    ("cosmos2", lambda: unipc(36, use_karras_sigmas=True, sigma_max=200.0, sigma_min=0.01).sigmas[:-1]),
+    ("cosmos2", cosmos25),
     ("easyanimate", lambda: euler(1)),
     ("easyanimate", lambda: euler(3)),
     ("allegro", lambda: scheduled(diffusers.EulerAncestralDiscreteScheduler(), 100).timesteps),

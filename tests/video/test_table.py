@@ -1,11 +1,23 @@
 import diffusers
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsevid
 from sparsevid import BlitzProcessor
 from sparsevid.video.table import MODELS
-from tests.support.models import EVERY_BLOCK, GRID, SMALL, TOYS, VIDEO_TOKENS, WAN, common, latents, wan
+from tests.support.models import (
+    EVERY_BLOCK,
+    GRID,
+    SMALL,
+    TOYS,
+    VIDEO_TOKENS,
+    WAN,
+    common,
+    latents,
+    needs_recent_diffusers,
+    wan,
+)
 
 
 def attach(model, processor):
@@ -16,6 +28,7 @@ def attach(model, processor):
     return processor
 
 
+@needs_recent_diffusers
 def test_every_row_has_a_toy():
     assert {type(make().model).__name__ for make in TOYS.values()} == set(MODELS)
 
@@ -69,17 +82,23 @@ def test_kandinsky_keeps_its_own_sparsity(monkeypatch):
 def test_hunyuan15_builds_no_square_mask():
     toy = TOYS["hunyuan15"]()
 
-    def largest_bool_input():
-        with torch.profiler.profile(record_shapes=True) as profile:
-            toy()
-        inputs = [
-            pair for event in profile.events() for pair in zip(event.input_dtypes, event.input_shapes, strict=True)
-        ]
-        return max(torch.Size(shape).numel() for dtype, shape in inputs if dtype == "bool")
+    class Sizes(TorchDispatchMode):
+        largest = 0
 
-    assert largest_bool_input() > VIDEO_TOKENS**2
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            if isinstance(out, torch.Tensor) and out.dtype == torch.bool:
+                self.largest = max(self.largest, out.numel())
+            return out
+
+    def largest_mask():
+        with Sizes() as sizes:
+            toy()
+        return sizes.largest
+
+    assert largest_mask() > VIDEO_TOKENS**2
     sparsevid.enable(toy.model, **SMALL)
-    assert largest_bool_input() < 10 * VIDEO_TOKENS
+    assert largest_mask() < 10 * VIDEO_TOKENS
 
 
 def test_a_user_adds_a_model(monkeypatch):
