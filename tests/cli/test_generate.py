@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 from pathlib import Path
 
@@ -120,3 +121,7 @@ def test_ulysses_writes_once_what_one_process_writes(sparsevid_command, tmp_path
     assert result.stdout.count("Wrote") == 1, result.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one.mp4", "two.mp4"]
     assert np.abs(read("one.mp4").astype(int) - read("two.mp4")).mean() < 1
+
+
+def test_version(sparsevid_command):
+    assert sparsevid_command("--version").out == f"sparsevid {importlib.metadata.version('sparsevid')}\n"

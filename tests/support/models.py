@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import diffusers
 import pytest
 import torch
-from diffusers.utils import is_diffusers_version
+from packaging.version import Version
 
 from tests.support.exact import randn
 
-ON_OLD_DIFFUSERS = not is_diffusers_version(">=", "0.42")
+ON_OLD_DIFFUSERS = Version(diffusers.__version__) < Version("0.42")
 needs_recent_diffusers = pytest.mark.skipif(ON_OLD_DIFFUSERS, reason="needs a recent diffusers")
 GRID = (4, 6, 8)
 VIDEO_TOKENS, TEXT_TOKENS, WIDTH = 192, 10, 16

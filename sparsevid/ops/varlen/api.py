@@ -91,6 +91,8 @@ def attend_packed(problem: PackedProblem, backend: str = "auto") -> Tensor:
 
 
 def _why_unfit(problem: PackedProblem, path: str) -> str | None:
+    if path == "flash" and torch.__version__ < "2.11":
+        return f"it needs torch 2.11 or later, not {torch.__version__}"
     if problem.bias is not None or problem.dropout_p or problem.q.dtype == torch.float32:
         return "it takes bf16 and fp16, without bias or dropout"
     if any(
