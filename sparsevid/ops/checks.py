@@ -11,7 +11,7 @@ def is_count(value: object, least: int = 0) -> bool:
 
 
 def are_counts(values: object, length: int, least: int = 0) -> bool:
-    return isinstance(values, tuple | list) and len(values) == length and all(is_count(x, least) for x in values)
+    return isinstance(values, (tuple, list)) and len(values) == length and all(is_count(x, least) for x in values)
 
 
 def check_same_kind(q: Tensor, k: Tensor, v: Tensor) -> None:
