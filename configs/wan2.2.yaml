@@ -5,4 +5,6 @@ width: 1280
 frames: 81
 steps: 40
 guidance: 4.0
+guidance_2: 3.0
+flow_shift: 12
 sparsity: 0.5

@@ -1,8 +1,11 @@
 import pytest
 
 from sparsevid import BlitzProcessor, Settings
-from sparsevid.generation.prompts import read_prompts
 from sparsevid.recipes.config import PRESETS, read_config
+from sparsevid.recipes.lora import parse_lora
+from sparsevid.recipes.options import Generation
+from sparsevid.recipes.published import with_published_values
+from sparsevid.recipes.text_files import read_prompts
 
 CLEAN = "sparsity: 0.8\nblock_shape: [128, 512]\ntail: 0\nnegative_prompt: 'no'\n"
 
@@ -37,6 +40,11 @@ def test_a_config_as_people_save_it(tmp_path, content):
         ("sparsity = 0.8", "key: value"),
         ("stepz: 3", "did you mean 'steps'"),
         ("sparsity: [", "line 1"),
+        ("seed: " + "[" * 99, "limit of 20 levels"),
+        ("negative_prompt: the #1 cat", "starts a comment"),
+        ("cache: teacache", "choose from first-block, taylorseer"),
+        ("cache: taylorseer:0.2", "whole interval"),
+        ("sigmas: [0.5, 0.9]", "fall from at most 1"),
     ],
 )
 def test_a_bad_config_is_named(tmp_path, content, cause):
@@ -50,11 +58,53 @@ def test_presets_load(preset):
     assert BlitzProcessor.from_config(preset).settings == Settings(0.8 if preset.endswith("-fast") else 0.5)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-def test_prompts_in_another_encoding_are_refused(tmp_path, encoding):
-    (tmp_path / "p.txt").write_text("café at night", encoding=encoding)
-    with pytest.raises(ValueError, match="not UTF-8"):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_prompts_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "p.txt").write_bytes("café at night\r\n\r\n 一只猫 \r\n".encode(encoding))
+    assert read_prompts(tmp_path / "p.txt") == ["café at night", "一只猫"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("café".encode("cp1252"), "not UTF-8"), (b"a\n" * 2**20, "1 MiB")], ids=["cp1252", "large"]
+)
+def test_a_bad_prompts_file_is_named(tmp_path, content, cause):
+    (tmp_path / "p.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=f"p.txt: .*{cause}"):
         read_prompts(tmp_path / "p.txt")
+
+
+def test_nested_anchors_are_refused(tmp_path):
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    (tmp_path / "c.yaml").write_text("\n".join(["a0: &a0 x", *levels, "seed: *a11"]))
+    with pytest.raises(ValueError, match="limit of 30000 values"):
+        read_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "lora"),
+    [
+        ("a/b", ("a/b", 1, None)),
+        (r"C:\\loras\\x.safetensors:0.5@LOW", (r"C:\\loras\\x.safetensors", 0.5, "low")),
+        ("me@home/x:-1", ("me@home/x", -1, None)),
+    ],
+)
+def test_a_lora_has_a_scale_and_an_expert(text, lora):
+    assert parse_lora(text) == parse_lora(str(parse_lora(text))) == lora
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"model": "Wan-AI/Wan2.2-T2V-A14B-Diffusers"}, {"flow_shift": 12}),
+        ({"model": "Wan-AI/Wan2.2-T2V-A14B-Diffusers", "flow_shift": 5}, {}),
+        ({"model": "me/Wan2.2-T2V-A14B-Diffusers-distilled"}, {}),
+        ({"model": "/m/wan2.2-ti2v-5b-diffusers/", "frames": 9}, {"height": 704, "width": 1280}),
+        ({"model": "Wan-AI/Wan2.2-TI2V-5B-Diffusers", "image": "x.png"}, {"area": 704 * 1280, "frames": 121}),
+        ({"model": "Skywork/SkyReels-V2-I2V-1.3B-540P-Diffusers"}, {"flow_shift": 5}),
+    ],
+)
+def test_a_checkpoint_gets_its_published_values(given, expected):
+    assert with_published_values(Generation(**given)) == Generation(**given, **expected)
 
 
 def test_a_later_sparsity_or_tolerance_replaces_either(tmp_path):

@@ -10,8 +10,9 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from .advice import pareto_front
+from .outcomes import Outcome
 from .probe import unpack_mask
-from .summary import Outcome, pareto_front
 
 SKIPPED, KEPT, FRAME, MUTED = "#eef1f5", "#2563eb", "#f59e0b", "#94a3b8"
 
@@ -21,12 +22,14 @@ def speed_against_quality(outcomes: list[Outcome], min_psnr: float) -> bytes:
     axes = figure.subplots()
     shown = [o for o in outcomes if not o.failed and math.isfinite(o.point[1])]
     front = np.array([o.point for o in pareto_front(shown)]).reshape(-1, 2)
-    axes.scatter([o.point[0] for o in shown], [o.point[1] for o in shown], color=MUTED)
+    for outcome in shown:
+        axes.errorbar(*outcome.point, xerr=outcome.spread, marker="o", color=MUTED, capsize=3, zorder=1)
+    axes.axvline(1, color=MUTED, linestyle=":", label="dense")
     axes.plot(*front.T, "o-", color=KEPT, label="Pareto front")
     axes.axhline(min_psnr, color=FRAME, linestyle="--", label="quality floor")
     for outcome in shown:
         axes.annotate(str(outcome.number), outcome.point, xytext=(5, 5), textcoords="offset points")
-    axes.set(xlabel="end-to-end speed-up", ylabel="PSNR against dense (dB)")
+    axes.set(xlabel="end-to-end speed-up", ylabel="PSNR of the worst video (dB)")
     axes.margins(0.1)
     axes.grid(alpha=0.3)
     axes.legend()
@@ -48,7 +51,7 @@ def error_picture(layer_errors: list[list[float | None]], largest: float) -> byt
     figure = Figure((4.6, 3.2), layout="constrained")
     axes, colours = figure.subplots(), colormaps["viridis"].with_extremes(bad=SKIPPED)
     figure.colorbar(axes.imshow(np.array(layer_errors, float).T, cmap=colours, vmin=0, vmax=largest, aspect="auto"))
-    axes.set(title="attention error (grey: dense)", xlabel="step", ylabel="layer")
+    axes.set(title="attention error (grey: dense)", xlabel="computed step", ylabel="layer")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
     return _png(figure)

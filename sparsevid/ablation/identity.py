@@ -1,7 +1,6 @@
 """What must stay the same for two results to be comparable."""
 
 import hashlib
-import importlib.metadata
 import json
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..generation.loading import model_source
-from ..recipes.options import Generation
+from ..recipes.options import FILE_NAMES, Generation
 
-_FILE_OPTIONS = ("image", "last_image", "pose_video", "face_video", "lora")
 _PIECES, _PIECE_BYTES = 256, 2**16
 
 
@@ -25,12 +23,15 @@ def identity_of(generation: Generation, device: torch.device) -> dict[str, Any]:
         "device": device.type
         if device.type in ("cpu", "mps")
         else torch.get_device_module(device).get_device_name(device),
-        **{package: importlib.metadata.version(package) for package in ("torch", "diffusers")},
     }
-    for name in _FILE_OPTIONS:
-        if identity[name] is not None and Path(identity[name]).exists():
-            identity[name] = fingerprint(Path(identity[name]))
+    identity |= {name: _by_content(identity[name]) for name in FILE_NAMES if identity[name]}
+    if generation.lora:
+        identity["lora"] = " ".join(str(lora._replace(source=_by_content(lora.source))) for lora in generation.lora)
     return json.loads(json.dumps(identity))
+
+
+def _by_content(source: str) -> str:
+    return fingerprint(Path(source)) if Path(source).exists() else source
 
 
 def fingerprint(path: Path) -> str:

@@ -17,10 +17,11 @@ class Probe:
         self.attention_seconds = self.own_seconds = 0.0
         self.mask: dict[str, Any] | None = None
         self._errors: dict[float, dict[int, list[float]]] = {}  # by noise level, then layer
-        self._layers = 0
+        self.calls = self._layers = 0
 
     def __call__(self, seen: Observation) -> None:
         call, start = seen.call, synchronized_clock(seen.out.device)
+        self.calls += 1
         self.attention_seconds += seen.seconds
         self._layers = max(self._layers, call.layer + 1)
         if call.samples:

@@ -1,97 +1,125 @@
-"""Renders the runs of a sweep that the store lacks."""
+"""Renders the runs of a sweep that the store lacks, and times dense beside them."""
 
-import dataclasses
 import functools
 import sys
+import uuid
 
 import numpy as np
 import torch
 
 from ..generation import quality
 from ..generation.clip import Clip, side_by_side
-from ..generation.renderer import Renderer
+from ..generation.renderer import DENSE, Renderer
 from ..ops.devices import peak_memory
-from ..settings import Settings
-from ..video.enable import enable
-from ..video.processor import BlitzProcessor
+from ..recipes.published import with_published_values
 from .probe import Probe
-from .store import Run, Store, run_id
-from .sweep import Sweep
+from .store import Run, Store, Timing
+from .sweep import Sweep, Variant
 
 PREVIEW_HEIGHT = 240
 DIFFERENCE_GAIN = 8
-# Through the processor too, so that it is timed alike and uses the very kernel of the other runs' dense steps.
-DENSE = Settings(sparsity=0)
+DENSE_TIMINGS = 2  # in each process: one alone shows no spread
+
+Scene = tuple[str, int]
 
 
 class Runner:
     def __init__(self, sweep: Sweep, store: Store, device: torch.device, perceptual: bool) -> None:
         self.sweep, self.store, self.device = sweep, store, device
         self.perceptual = quality.PerceptualDistance() if perceptual else None
-        self.warm: set[Settings] = set()
+        self.process, self.dense_attempts = uuid.uuid4().hex[:16], 0
 
     @functools.cached_property
     def renderer(self) -> Renderer:
-        renderer = Renderer(self.sweep.generation, self.device)
+        renderer = Renderer(with_published_values(self.sweep.generation), self.device)
         renderer.pipe.set_progress_bar_config(leave=False, disable=None)
         return renderer
 
     def run_missing(self) -> None:
         """A failed run is recorded, and tried again by the next call."""
-        runs = [(*scene, settings) for scene in self.sweep.scenes for settings in (None, *self.sweep.settings)]
-        for number, (prompt, seed, settings) in enumerate(runs, 1):
-            identifier = run_id(prompt, seed, settings)
-            if self.store.is_done(identifier):
-                continue
-            renderer, label = self.renderer, self.sweep.label(settings) if settings else "dense"
-            print(f"[{number}/{len(runs)}] {label}, seed {seed}: {prompt!r}", file=sys.stderr)
-            run = Run(prompt, seed, vars(settings) if settings else None)
-            try:
-                self._measure(renderer, identifier, run, settings)
-            except Exception as error:  # out of memory, a frame over budget, ...: the other runs may still work
-                run.error = f"{type(error).__name__}: {' '.join(str(error).split())}"
-                print(f"  failed: {run.error}", file=sys.stderr)
-            self.store.save(identifier, run)
+        runs = [(scene, variant) for scene in self.sweep.scenes for variant in self.sweep.variants]
+        missing = [(scene, variant) for scene, variant in runs if not self._is_done(scene, variant)]
+        dense, dense_scene = None, None
+        for number, (scene, variant) in enumerate(missing, 1):
+            if scene != dense_scene:
+                dense_scene, dense = scene, self._dense_frames(scene, retime=self.dense_attempts == 0)
+            print(f"[{number}/{len(missing)}] {variant.label}, seed {scene[1]}: {scene[0]!r}", file=sys.stderr)
+            self._attempt(scene, variant, dense)
+            # Dense is timed on both sides of the first run; another scene that needs it serves as well.
+            if self.dense_attempts < DENSE_TIMINGS:
+                self._dense_frames(missing[-1][0], retime=True)
 
-    def _measure(self, renderer: Renderer, identifier: str, run: Run, settings: Settings | None) -> None:
-        dense_id = run_id(run.prompt, run.seed, None)
-        if settings and not self.store.is_done(dense_id):
+    def _is_done(self, scene: Scene, variant: Variant) -> bool:
+        identifier = self.store.id_of(*scene, variant)
+        run = self.store.runs.get(identifier)
+        return (
+            run is not None
+            and run.error is None
+            and (self.perceptual is None or "perceptual" in run.metrics)
+            and len(self.store.dense_timings(run)) >= DENSE_TIMINGS
+            and all(self.store.video(identifier, suffix).exists() for suffix in (".mp4", ".preview.mp4"))
+        )
+
+    def _dense_frames(self, scene: Scene, retime: bool) -> np.ndarray | None:
+        identifier = self.store.id_of(*scene, None)
+        frames = self.store.load_frames(identifier)
+        if retime or frames is None:
+            print(f"dense, seed {scene[1]}: {scene[0]!r}", file=sys.stderr)
+            self.dense_attempts += 1
+            self._attempt(scene, None, frames)
+        return self.store.load_frames(identifier) if frames is None else frames
+
+    def _attempt(self, scene: Scene, variant: Variant | None, dense: np.ndarray | None) -> None:
+        renderer, identifier = self.renderer, self.store.id_of(*scene, variant)
+        run = Run(*scene, vars(variant.settings) if variant else None, made_by=self.store.made_by, process=self.process)
+        run.cache = str(variant.cache) if variant and variant.cache else None
+        try:
+            self._measure(renderer, identifier, run, variant, dense)
+        except Exception as error:  # out of memory, a frame over budget, ...: the other runs may still work
+            run.error = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            print(f"  failed: {run.error}", file=sys.stderr)
+            if (earlier := self.store.runs.get(identifier)) and earlier.error is None:
+                return  # what was measured before is worth more than this failure
+        self.store.save(identifier, run)
+
+    def _measure(
+        self, renderer: Renderer, identifier: str, run: Run, variant: Variant | None, dense: np.ndarray | None
+    ) -> None:
+        if variant and dense is None:
             raise RuntimeError("its dense run failed")
-        self._warm_up(renderer, run, settings or DENSE)
-        processor = enable(renderer.pipe, BlitzProcessor(**vars(settings or DENSE)))
-        processor.router.observer = probe = Probe()
+        clip = self._render(renderer, run, variant)
+        if variant is None:
+            self.store.add_dense_timing(self.process, Timing(run.metrics["seconds"], run.metrics["attention_seconds"]))
+        clip.save(self.store.video(identifier))
+        if dense is None:
+            self.store.save_frames(identifier, clip.frames)
+        elif variant:
+            measures = {name: getattr(quality, name) for name in ("psnr", "ssim", "flicker")}
+            measures |= {"perceptual": self.perceptual} if self.perceptual else {}
+            run.metrics |= {name: measure(dense, clip.frames) for name, measure in measures.items()}
+            Clip(_preview(dense, clip.frames), clip.fps).save(self.store.video(identifier, ".preview.mp4"))
+
+    def _render(self, renderer: Renderer, run: Run, variant: Variant | None) -> Clip:
+        settings = variant.settings if variant and variant.settings.sparsity != 0 else DENSE
+        probe, stats = Probe(), renderer.processor.stats
+        renderer.warm_up(run.prompt, settings)
+        renderer.use(settings, variant.cache if variant else None, probe)
         with peak_memory(self.device) as peak:
             render = renderer.render(run.prompt, run.seed)
-        render.clip.save(self.store.video(identifier))
         run.layer_errors, run.mask = probe.layer_errors(), probe.mask
+        run.dense_reasons = {} if settings is DENSE else dict(stats.dense_reasons)
         run.metrics = {
-            "backend": processor.stats.backend,
-            "density": processor.stats.density,
-            "attention_error": processor.stats.error or 0.0,
-            "sparse_calls": processor.stats.sparse_calls,
+            "backend": stats.backend,
+            "density": stats.density,
+            "attention_error": stats.error or 0.0,
+            "sparse_calls": stats.sparse_calls,
+            "attention_calls": probe.calls,
+            "size": "{2}x{1}, {0} frames".format(*render.clip.frames.shape),
             "seconds": render.seconds - probe.own_seconds,
             "attention_seconds": probe.attention_seconds,
             "peak_memory_mb": peak.bytes / 2**20,
         }
-        if settings is None:
-            self.store.save_frames(identifier, render.clip.frames)
-            return
-        dense, sparse = self.store.load_frames(dense_id), render.clip.frames
-        measures = {
-            "psnr": quality.psnr,
-            "ssim": quality.ssim,
-            "flicker": quality.flicker,
-            "perceptual": self.perceptual,
-        }
-        run.metrics |= {name: measure(dense, sparse) for name, measure in measures.items() if measure}
-        Clip(_preview(dense, sparse), render.clip.fps).save(self.store.video(identifier, ".preview.mp4"))
-
-    def _warm_up(self, renderer: Renderer, run: Run, settings: Settings) -> None:
-        """Two untimed steps take the cost of compiling, self-checks and cold caches."""
-        if settings not in self.warm:
-            enable(renderer.pipe, BlitzProcessor(**vars(dataclasses.replace(settings, dense_above=1))))
-            renderer.call(run.prompt, run.seed, num_inference_steps=2, output_type="latent" if self.warm else "np")
-            self.warm.add(settings)
+        return render.clip
 
 
 def _preview(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:

@@ -2,16 +2,21 @@
 
 import hashlib
 import json
+import sys
+import zipfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..generation.outputs import versions
 from ..output.files import write_text, written_whole
-from ..settings import Settings, changed_settings
+from ..settings import changed_settings
+from .sweep import Variant
 
-FORMAT = 1
+FORMAT = 2
 LOCK = ".lock"
 # Fingerprints of the demo model: as 0.1 saved it, and with the same weights under their present names.
 _SAME_MODEL = {"34bb4fb2aad97c10": "9e3f6519358cafdf"}
@@ -28,12 +33,20 @@ class Run:
     metrics: dict[str, Any] = field(default_factory=dict)
     layer_errors: list[list[float | None]] = field(default_factory=list)  # [step][layer]; None where dense
     mask: dict[str, Any] | None = None
+    cache: str | None = None
+    dense_reasons: dict[str, int] = field(default_factory=dict)
+    made_by: str | None = None  # the versions; format 1 has them in the manifest
+    process: str | None = None  # whose dense timings it is compared with
+    format: int = FORMAT
 
 
-def run_id(prompt: str, seed: int, settings: Settings | None) -> str:
-    """A digest, so that no prompt reaches a file name. Defaults are left out, so that new settings keep old ids."""
-    changed = settings and changed_settings(settings)
-    return hashlib.sha256(json.dumps([prompt, seed, changed], sort_keys=True).encode()).hexdigest()[:16]
+class Timing(NamedTuple):
+    seconds: float
+    attention_seconds: float
+
+
+def made_by(found: dict[str, str] | None = None) -> str:
+    return ", ".join(f"{name} {version}" for name, version in (found or versions()).items())
 
 
 def prepare_folder(folder: Path) -> None:
@@ -46,39 +59,64 @@ def prepare_folder(folder: Path) -> None:
 
 class Store:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        self.folder, manifest = folder, folder / "sweep.json"
+        self.folder, self.made_by, manifest = folder, made_by(), folder / "sweep.json"
+        stored: dict[str, Any] = {"format": FORMAT, "identity": identity}
         if manifest.exists():
-            self._check_same(_read_json(manifest), identity)
-        write_text(manifest, json.dumps({"format": FORMAT, "identity": identity}, indent=1))
-        for name in ("runs", "videos"):
+            stored = _read_manifest(manifest)
+        if stored["format"] > FORMAT:
+            raise ValueError(f"{folder} is in format {stored['format']}, and this sparsevid reads up to {FORMAT}")
+        if stored["format"] == 1:
+            hosts = {name: stored["identity"][name] for name in ("torch", "diffusers")}
+            stored["format_1_made_by"] = made_by({"sparsevid": "0.1.0", **hosts})
+        self.runs = self._read_runs(stored.get("format_1_made_by"))
+        if any(run.error is None for run in self.runs.values()):
+            self._check_same(stored["identity"], identity)
+        write_text(manifest, json.dumps({**stored, "format": FORMAT, "identity": identity}, indent=1))
+        for name in ("runs", "videos", "timings"):
             (folder / name).mkdir(exist_ok=True)
 
+    def _read_runs(self, format_1_made_by: str | None) -> dict[str, Run]:
+        runs = {}
+        for path in sorted(self.folder.glob("runs/*.json")):
+            try:
+                runs[path.stem] = Run(**{"made_by": format_1_made_by, **json.loads(path.read_bytes())})
+            except (ValueError, TypeError):
+                print(f"{path} is damaged, and is passed over", file=sys.stderr)
+        return runs
+
     def _check_same(self, stored: dict[str, Any], identity: dict[str, Any]) -> None:
-        if stored["format"] > FORMAT:
-            raise ValueError(f"{self.folder} is in format {stored['format']}, and this sparsevid reads up to {FORMAT}")
-        if not any(_read_json(file)["error"] is None for file in self.folder.glob("runs/*.json")):
-            return  # nothing to mix with
-        model = stored["identity"].get("model")
-        earlier = {**stored["identity"], "model": _SAME_MODEL.get(model, model)}
+        earlier = {**stored, "model": _SAME_MODEL.get(stored["model"], stored["model"])}
         for name, now in identity.items():
             if (before := earlier.get(name)) != now:
                 raise ValueError(
                     f"{self.folder} holds results with another {name} ({before}, now {now}): use a new folder"
                 )
 
-    def load(self, identifier: str) -> Run | None:
-        path = self.folder / "runs" / f"{identifier}.json"
-        return (
-            Run(**{name: value for name, value in _read_json(path).items() if name != "format"})
-            if path.exists()
-            else None
-        )
-
-    def is_done(self, identifier: str) -> bool:
-        return (run := self.load(identifier)) is not None and run.error is None
+    def id_of(self, prompt: str, seed: int, variant: Variant | None) -> str:
+        """A digest, so that no prompt reaches a file name. Other versions give other ids, and so overwrite nothing."""
+        how = variant and [changed_settings(variant.settings), variant.cache and str(variant.cache)]
+        return hashlib.sha256(json.dumps([prompt, seed, how, self.made_by], sort_keys=True).encode()).hexdigest()[:16]
 
     def save(self, identifier: str, run: Run) -> None:
-        write_text(self.folder / "runs" / f"{identifier}.json", json.dumps({"format": FORMAT, **vars(run)}))
+        write_text(self.folder / "runs" / f"{identifier}.json", json.dumps(vars(run)))
+        self.runs[identifier] = run
+
+    def add_dense_timing(self, process: str, timing: Timing) -> None:
+        write_text(self.folder / "timings" / f"{process}.json", json.dumps([*self._timings_of(process), timing]))
+
+    def dense_timings(self, run: Run) -> list[Timing]:
+        """Those of the run's own process. Format 1 has one for each prompt and seed, from any process."""
+        if run.process is not None:
+            return self._timings_of(run.process)
+        twins = (x for x in self.runs.values() if (x.prompt, x.seed, x.process) == (run.prompt, run.seed, None))
+        found = [x.metrics for x in twins if x.settings is None and x.error is None]
+        return [Timing(metrics["seconds"], metrics["attention_seconds"]) for metrics in found]
+
+    def _timings_of(self, process: str) -> list[Timing]:
+        try:
+            return [Timing(*pair) for pair in json.loads((self.folder / "timings" / f"{process}.json").read_bytes())]
+        except (FileNotFoundError, ValueError):
+            return []
 
     def video(self, identifier: str, suffix: str = ".mp4") -> Path:
         return self.folder / "videos" / f"{identifier}{suffix}"
@@ -88,12 +126,16 @@ class Store:
         with written_whole(self.video(identifier, ".npz")) as draft:
             np.savez_compressed(draft, frames=frames)
 
-    def load_frames(self, identifier: str) -> np.ndarray:
-        with np.load(self.video(identifier, ".npz")) as archive:
-            return archive["frames"]
+    def load_frames(self, identifier: str) -> np.ndarray | None:
+        """None if they are missing or damaged."""
+        try:
+            with self.video(identifier, ".npz").open("rb") as file:
+                return np.load(file)["frames"]
+        except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+            return None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

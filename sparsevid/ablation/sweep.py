@@ -1,17 +1,47 @@
-"""A sweep file: the settings to cross, and the prompts and seeds to try them on."""
+"""A sweep file: the settings and caches to cross, and the prompts and seeds to try them on."""
 
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from ..recipes.config import PRESETS, find_file, reading_yaml
+from ..recipes.cache import Cache
+from ..recipes.config import PRESETS, find_file
 from ..recipes.options import GENERATION_NAMES, Generation, format_value, parse_value
+from ..recipes.text_files import read_prompts
+from ..recipes.yaml_files import reading_yaml
 from ..settings import AIMS, SETTING_NAMES, Settings, changed_settings, check_choice, overlaid
 
 MAX_RUNS = 10_000
+SWEPT_NAMES = (*SETTING_NAMES, "cache")
+FIXED_NAMES = tuple(name for name in GENERATION_NAMES if name not in SWEPT_NAMES)
+
+
+class Variant(NamedTuple):
+    """One way to go faster."""
+
+    settings: Settings
+    cache: Cache | None = None
+
+    @property
+    def is_stack(self) -> bool:
+        return self.cache is not None and self.settings.sparsity != 0
+
+    @property
+    def cache_alone(self) -> "Variant":
+        return Variant(Settings(sparsity=0), self.cache)
+
+    @property
+    def label(self) -> str:
+        """The sparsity or tolerance, and whatever else differs from the defaults."""
+        aim = "sparsity" if self.settings.tolerance is None else "tolerance"
+        names = dict.fromkeys([aim, *changed_settings(self.settings)])
+        words = [f"{name}={format_value(name, getattr(self.settings, name))}" for name in names]
+        return " ".join([*words, f"cache={self.cache}"] if self.cache else words)
 
 
 @dataclass(frozen=True)
@@ -19,60 +49,98 @@ class Sweep:
     generation: Generation
     prompts: tuple[str, ...]
     seeds: tuple[int, ...]
-    settings: tuple[Settings, ...]
+    variants: tuple[Variant, ...]
 
     @property
     def scenes(self) -> list[tuple[str, int]]:
         return list(itertools.product(self.prompts, self.seeds))
 
-    def label(self, settings: Settings) -> str:
-        """The sparsity or tolerance, and whatever else differs from the defaults."""
-        aim = "sparsity" if settings.tolerance is None else "tolerance"
-        names = dict.fromkeys([aim, *changed_settings(settings)])
-        return " ".join(f"{name}={format_value(name, getattr(settings, name))}" for name in names)
 
-
-def read_sweep(file: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Sweep:
-    with reading_yaml(find_file(file, PRESETS / "sweeps")) as content:
+def read_sweep(file: str | os.PathLike[str], config: Mapping[str, Any], flags: Mapping[str, Any]) -> Sweep:
+    """The file lies over `config`, and `flags` over both. Flags that are swept are text; all else is parsed."""
+    path = find_file(file, PRESETS / "sweeps")
+    with reading_yaml(path) as content:
         for key in content:
             check_choice("a key", key, ("prompts", "seeds", "sweep", *SETTING_NAMES, *GENERATION_NAMES))
-        options = {name: parse_value(name, content[name]) for name in GENERATION_NAMES if name in content}
-        generation = Generation(**{**options, **overrides})
-        prompts = _as_list(content.get("prompts", []))
-        if not prompts or not all(isinstance(prompt, str) and prompt.strip() for prompt in prompts):
-            raise ValueError("prompts must list at least one prompt, each as text; quote any that holds ': '")
-        seeds = [parse_value("seed", seed) for seed in _as_list(content.get("seeds", []))]
-        seeds = [generation.seed] if "seed" in overrides or not seeds else seeds
-        for seed in seeds:
-            dataclasses.replace(generation, seed=seed)
-        shared = {name: content[name] for name in SETTING_NAMES if name in content}
-        grids = (_cross(shared, grid) for grid in _as_list(content.get("sweep") or {}))
-        settings = tuple(dict.fromkeys(itertools.islice(itertools.chain.from_iterable(grids), MAX_RUNS + 1)))
-        if len(settings) * len(prompts) * len(seeds) > MAX_RUNS:
-            raise ValueError(f"the sweep has more than {MAX_RUNS} runs")
-    unique_prompts = tuple(dict.fromkeys(prompt.strip() for prompt in prompts))
-    return Sweep(dataclasses.replace(generation, seed=0), unique_prompts, tuple(dict.fromkeys(seeds)), settings)
+        own = {name: parse_value(name, content[name]) for name in FIXED_NAMES if name in content}
+        generation = Generation(**_among({**config, **own, **flags}, FIXED_NAMES))
+        prompts = tuple(dict.fromkeys(flags.get("prompts") or _prompts(content.get("prompts", []), path.parent)))
+        seeds = _seeds(content.get("seeds", []), generation, flags)
+
+        configured = {name: _text(name, value) for name, value in _among(config, SWEPT_NAMES).items()}
+        shared = overlaid(configured, _among(content, SWEPT_NAMES))
+        grids = [_choices_of(shared, grid, flags) for grid in _as_list(content.get("sweep") or {})]
+        scenes = len(prompts) * len(seeds)
+        _check_count(scenes * sum(math.prod(map(len, grid)) for grid in grids))
+        variants = _with_their_parts([variant for grid in grids for variant in _cross(grid)])
+        _check_count(scenes * len(variants))
+    return Sweep(dataclasses.replace(generation, seed=0), prompts, seeds, variants)
 
 
-def _cross(shared: Mapping[str, Any], grid: object) -> Iterator[Settings]:
+def _prompts(given: object, folder: Path) -> list[str]:
+    entries = _as_list(given)
+    if not entries or not all(isinstance(entry, str) and entry.strip() for entry in entries):
+        raise ValueError("prompts must list at least one prompt, each as text; quote any that holds ': '")
+    prompts = []
+    for entry in map(str.strip, entries):
+        prompts += read_prompts(folder / Path(entry).expanduser()) if entry.lower().endswith(".txt") else [entry]
+    return prompts
+
+
+def _seeds(given: object, generation: Generation, flags: Mapping[str, Any]) -> tuple[int, ...]:
+    listed = parse_value("seeds", given) if given and "seed" not in flags else None
+    seeds = flags.get("seeds") or listed or (generation.seed,)
+    for seed in seeds:
+        dataclasses.replace(generation, seed=seed)  # checks it
+    return seeds
+
+
+def _choices_of(shared: Mapping[str, Any], grid: object, flags: Mapping[str, Any]) -> list[list[tuple[str, Any]]]:
+    """For each axis of one grid, its (name, value) pairs."""
     if not isinstance(grid, dict):
         raise ValueError(f"sweep must map settings to lists of values, or be a list of such maps, not {grid!r}")
     for name in grid:
-        check_choice("a setting to sweep", name, SETTING_NAMES)
-    choices = {name: _choices(name, given) for name, given in overlaid(shared, grid).items()}
-    # Sparsities and tolerances are alternatives, so together they make one list.
-    aims = [{name: value} for name in AIMS for value in choices.pop(name, [])] or [{}]
-    combinations = itertools.product(aims, *choices.values())
-    return (Settings(**aim, **dict(zip(choices, values, strict=True))) for aim, *values in combinations)
+        check_choice("a setting to sweep", name, SWEPT_NAMES)
+    given = overlaid(overlaid(shared, grid), _among(flags, SWEPT_NAMES))
+    axes = {name: [(name, value) for value in _values(name, texts)] for name, texts in given.items()}
+    # Sparsities and tolerances are alternatives, so together they make one axis.
+    aims = [pair for name in AIMS for pair in axes.pop(name, [])]
+    return [aims or [("sparsity", None)], *axes.values()]
 
 
-def _choices(name: str, given: object) -> list[Any]:
-    values = _as_list(given)
-    if not values:
+def _values(name: str, given: object) -> list[Any]:
+    texts = _as_list(given)
+    if not texts:
         raise ValueError(f"{name} lists no values")
-    if name in ("frame", "block_shape") and all(isinstance(value, str) and value.isdecimal() for value in values):
-        values = [values]  # [128, 512] is one shape
-    return [parse_value(name, value) for value in values]
+    if name in ("frame", "block_shape") and all(isinstance(text, str) and text.isdecimal() for text in texts):
+        texts = [texts]  # [128, 512] is one shape
+    return list(dict.fromkeys(parse_value(name, text) for text in texts))
+
+
+def _cross(axes: list[list[tuple[str, Any]]]) -> Iterator[Variant]:
+    for values in map(dict, itertools.product(*axes)):
+        cache = values.pop("cache", None)
+        variant = Variant(Settings(**values), cache)
+        yield variant.cache_alone if cache and not variant.is_stack else variant
+
+
+def _with_their_parts(variants: list[Variant]) -> tuple[Variant, ...]:
+    """Each half of a stack is also run alone, so that neither is credited with the other's gain."""
+    parts = ([Variant(v.settings), v.cache_alone, v] if v.is_stack else [v] for v in variants)
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(parts)))
+
+
+def _text(name: str, value: Any) -> str:
+    return str(value) if name == "cache" else format_value(name, value)
+
+
+def _check_count(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise ValueError(f"the sweep has more than {MAX_RUNS} runs")
+
+
+def _among(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in names}
 
 
 def _as_list(given: object) -> list[Any]:

@@ -8,43 +8,46 @@ from typing import TYPE_CHECKING
 from ..ops.devices import find_device
 from ..output.files import write_text
 from ..output.tables import format_table, write_csv
-from ..recipes.options import GENERATION_NAMES
-from .flags import add_flags, given_values, quieten_libraries
+from ..recipes.options import GENERATION_NAMES, parse_values
+from ..settings import SETTING_NAMES
+from .flags import add_config_flag, add_flags, configured_values, given_texts, quieten_libraries
 
 if TYPE_CHECKING:
     from ..ablation.store import Store
     from ..ablation.sweep import Sweep
 
+_LISTS = ("sparsity", "tolerance", "precision", "cache")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", nargs="?", help="YAML file or preset name (default: a short sweep)")
+    parser.add_argument("sweep", nargs="?", help="YAML file, or defaults, demo, stack or video (default: a short one)")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="give it again to resume")
-    parser.add_argument("--min-psnr", type=float, default=30.0, metavar="DB", help="quality floor (default: 30)")
+    parser.add_argument("--min-psnr", type=float, default=30.0, metavar="DB", help="for the worst video (default: 30)")
     parser.add_argument("--perceptual", action="store_true", help="also measure DINOv2 feature distance")
-    add_flags(parser, "generation", GENERATION_NAMES)
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt per line, instead of the sweep's")
+    parser.add_argument("--seeds", metavar="A,B", help="instead of the sweep's")
+    add_config_flag(parser)
+    add_flags(parser, "generation", GENERATION_NAMES, _LISTS)
+    add_flags(parser, "attention", SETTING_NAMES, _LISTS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     import filelock
 
-    from ..ablation.store import LOCK, Store, prepare_folder
-    from ..ablation.sweep import read_sweep
-    from ..generation.demo import check_vocabulary, with_demo_defaults
-
-    sweep = read_sweep(arguments.sweep or ("video" if arguments.model else "demo"), given_values(arguments))
-    sweep = dataclasses.replace(sweep, generation=with_demo_defaults(sweep.generation))
-    check_vocabulary(sweep.generation, sweep.prompts)
+    sweep = _read_sweep(arguments)
     device, folder = find_device(sweep.generation.device), arguments.output.expanduser()
 
     # Imported last, so that the mistakes above are reported at once.
     from ..ablation.identity import identity_of
     from ..ablation.runner import Runner
+    from ..ablation.store import LOCK, Store, prepare_folder
     from ..generation.loading import find_pipeline_class
     from ..video.processor import BlitzProcessor
 
-    for settings in sweep.settings:
-        BlitzProcessor(**vars(settings))  # raises for a back end that is missing
-    find_pipeline_class(sweep.generation)
+    for variant in sweep.variants:
+        BlitzProcessor(**vars(variant.settings))  # raises for a back end that is missing
+    any_cache = next((variant.cache for variant in sweep.variants if variant.cache), None)
+    find_pipeline_class(dataclasses.replace(sweep.generation, cache=any_cache))
     quieten_libraries(demo=sweep.generation.model is None)
     prepare_folder(folder)
     try:
@@ -52,28 +55,45 @@ def run(arguments: argparse.Namespace) -> None:
     except filelock.Timeout:
         raise ValueError(f"another sweep is writing to {folder}") from None
     with lock:
-        store = Store(folder, identity_of(sweep.generation, device))
+        identity = identity_of(sweep.generation, device)
+        store = Store(folder, identity)
         Runner(sweep, store, device, arguments.perceptual).run_missing()
-        _report(sweep, store, arguments.min_psnr)
+        _report(sweep, store, arguments.min_psnr, identity["device"])
 
 
-def _report(sweep: "Sweep", store: "Store", min_psnr: float) -> None:
+def _read_sweep(arguments: argparse.Namespace) -> "Sweep":
+    from ..ablation.sweep import FIXED_NAMES, SWEPT_NAMES, read_sweep
+    from ..generation.demo import check_vocabulary, with_demo_defaults
+    from ..recipes.text_files import read_prompts
+
+    flags = parse_values(given_texts(arguments, (*FIXED_NAMES, "seeds")))
+    config = configured_values(arguments, flags)
+    flags |= given_texts(arguments, SWEPT_NAMES)
+    flags |= {"prompts": read_prompts(arguments.prompts)} if arguments.prompts else {}
+    sweep = read_sweep(arguments.sweep or ("video" if "model" in config else "demo"), config, flags)
+    sweep = dataclasses.replace(sweep, generation=with_demo_defaults(sweep.generation))
+    check_vocabulary(sweep.generation, sweep.prompts)
+    return sweep
+
+
+def _report(sweep: "Sweep", store: "Store", min_psnr: float, device: str) -> None:
     from ..ablation import summary
+    from ..ablation.advice import advise, config_text
+    from ..ablation.outcomes import collect
     from ..ablation.report import render_report
 
-    outcomes, folder = summary.collect(sweep, store), store.folder
-    best = summary.fastest_above(outcomes, min_psnr)
-    write_csv(folder / "results.csv", summary.csv_rows(outcomes))
-    write_text(folder / "report.html", render_report(sweep, store, outcomes, best, min_psnr))
-    print(format_table(summary.summary_rows(outcomes)))
+    results, folder = collect(sweep, store), store.folder
+    advice, best_file = advise(results, min_psnr), folder / "best.yaml"
+    write_csv(folder / "results.csv", summary.csv_rows(results))
+    write_text(folder / "report.html", render_report(sweep, store, results, advice, min_psnr, device))
+    print(format_table(summary.summary_rows(results)))
+    if results.earlier:
+        print(f"\nBy other versions, and so not recommended from:\n{format_table(summary.earlier_rows(results))}")
     print(f"\nWrote {folder / 'report.html'} and {folder / 'results.csv'}")
-    if best:
-        write_text(folder / "best.yaml", summary.config_text(sweep, best))
-        print(
-            f"Fastest at {min_psnr:g} dB or more: {best.label}, {best.point[0]:.2f}x; saved as {folder / 'best.yaml'}"
-        )
+    if advice.best:
+        write_text(best_file, config_text(sweep, advice.best))
+        print(f"{advice.text}; saved as {best_file}")
     else:
-        (folder / "best.yaml").unlink(missing_ok=True)  # it answered another floor
-        print(f"No setting reaches {min_psnr:g} dB")
-    if all(outcome.failed == len(outcome.runs) for outcome in outcomes):
+        print(advice.text + (f" {best_file} is from an earlier run." if best_file.exists() else ""))
+    if all(outcome.failed == len(outcome.runs) for outcome in results.outcomes):
         raise ValueError("every run failed; the reasons are above and in results.csv")

@@ -11,7 +11,7 @@ from ..ops.backend import PRECISIONS
 from ..ops.devices import find_device, find_dtype
 from ..output.files import check_writable
 from ..output.tables import format_table, write_csv
-from ..recipes.options import DTYPES
+from ..recipes.options import DTYPES, split_values
 
 # suite: (tokens on a CPU, sparsities)
 _SUITES = {
@@ -22,6 +22,7 @@ _SUITES = {
     "tiles": (1024, (0.5, 0.9)),
     "text": (0, ()),
     "cost": (0, ()),
+    "presets": (0, ()),
 }
 _ACCELERATOR_TOKENS, _ACCELERATOR_HEADS, _CPU_HEADS = 118806, 24, 2
 
@@ -39,8 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="kernel",
         choices=_SUITES,
         help="the kernel alone (default), the whole attention, a small Wan model, block shapes and frames, "
-        "the Triton kernel's tile settings, text encoders, or the counted cost of a call on each accelerator",
+        "the Triton kernel's tile settings, text encoders, the counted cost of a call on each accelerator, "
+        "or each preset's gain by arithmetic",
     )
+    parser.add_argument("--config", metavar="PRESET", help="with `model`: that model's blocks, at their true size")
     parser.add_argument("--device", help="default: the accelerator, if any")
     parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, else bf16")
     parser.add_argument("--backend", default="auto")
@@ -49,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--heads", type=_positive)
     parser.add_argument("--dim", type=_positive, default=128)
     parser.add_argument("--sparsity", type=float, nargs="+")
-    parser.add_argument("--rounds", type=_positive, default=5)
+    parser.add_argument("--rounds", type=_positive, help="default: 5, or 1 with --config")
     parser.add_argument("--no-flex", action="store_true", help="skip FlexAttention, which takes a while to compile")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the table here")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing CSV file")
@@ -58,15 +61,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..bench.cost import DEVICES, bench_cost, break_even
 
+    if arguments.config and (arguments.suite != "model" or arguments.tokens or arguments.heads):
+        raise ValueError("--config goes with `bench model`, and sets the tokens and heads itself")
     if arguments.csv:
         check_writable(arguments.csv, arguments.overwrite)
     if arguments.suite == "cost":
         tokens = ", ".join(f"{break_even(device)} on {name}" for name, device in DEVICES.items())
         print(f"One call with default settings in bf16: counted, not timed.\nTokens to break even: {tokens}")
-    rows = bench_cost() if arguments.suite == "cost" else _timed_rows(arguments)
+        rows = bench_cost()
+    elif arguments.suite == "presets":
+        from ..bench.projection import count_presets
+
+        print("All the denoising steps, if sparse attention cost its density: counted, not timed.")
+        rows = count_presets()
+    else:
+        rows = _block_rows(arguments) if arguments.config else _timed_rows(arguments)
     print(format_table(rows))
     if arguments.csv:
         write_csv(arguments.csv, rows)
+
+
+def _block_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    from ..bench.projection import Sample, bench_blocks
+    from ..recipes.config import read_config
+
+    settings, generation = split_values(read_config(arguments.config))
+    flags = {name: value for name in ("backend", "precision") if (value := getattr(arguments, name)) != "auto"}
+    settings = settings.updated(flags)
+    choices = [settings.updated({"sparsity": sparsity}) for sparsity in arguments.sparsity or ()] or [settings]
+    device = find_device(arguments.device or generation.device)
+    dtype = find_dtype(DTYPES.get(arguments.dtype) or generation.dtype, device)
+    sample = Sample(generation, device, dtype)
+    blocks = len(sample.architecture.stacks)
+    print(f"{generation.model} on {device}, {dtype}, {torch.get_num_threads()} threads, with random weights.")
+    print(f"Measured: {blocks} block{'s' * (blocks > 1)}. Projected: denoising, with no text encoder, VAE or cache.")
+    return bench_blocks(sample, choices, arguments.rounds or 1)
 
 
 def _timed_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
@@ -84,7 +113,7 @@ def _timed_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         tokens=arguments.tokens or (cpu_tokens if on_cpu else _ACCELERATOR_TOKENS),
         dim=arguments.dim,
         sparsities=tuple(arguments.sparsity or sparsities),
-        rounds=arguments.rounds,
+        rounds=arguments.rounds or 5,
         backend=arguments.backend,
         precision=arguments.precision,
     )

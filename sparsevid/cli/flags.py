@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from ..recipes.options import GENERATION_NAMES, parse_values
-from ..settings import SETTING_NAMES
+from ..recipes.options import GENERATION_NAMES, JOB_NAMES, parse_values
+from ..settings import SETTING_NAMES, overlaid
 
 _HELP = {
     "model": "hub id or folder of a diffusers pipeline (default: the built-in demo)",
@@ -22,7 +22,16 @@ _HELP = {
     "last_image": "last frame",
     "pose_video": "for Wan Animate",
     "face_video": "for Wan Animate",
-    "lora": "hub id, folder or file of a LoRA",
+    "video": "a video to start from",
+    "strength": "how much of --video to redo, up to 1",
+    "area": "in pixels, of a video that takes its shape from --image or --video",
+    "guidance_2": "guidance scale of Wan 2.2's second expert",
+    "flow_shift": "of the noise levels; higher spends more steps on high noise",
+    "sigmas": "each step's noise level, such as 1,0.9,0.7,0.4; it sets the steps",
+    "lora": "SOURCE[:SCALE][@high or @low]: a file, folder or hub id, and one expert; may be repeated",
+    "cache": "a step cache: first-block[:THRESHOLD], taylorseer[:INTERVAL] or none",
+    "attention_backend": "diffusers' kernel for the dense calls, such as sage or flash",
+    "compile": "run the transformer's blocks through torch.compile",
     "device": "cpu, cuda, npu, ... (default: the accelerator, if any)",
     "dtype": "fp32, bf16 or fp16 (default: fp32 on a CPU, else bf16)",
     "offload": "none, model, group or sequential",
@@ -41,15 +50,48 @@ _HELP = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, names: Iterable[str]) -> None:
+def add_flags(parser: argparse.ArgumentParser, title: str, names: Iterable[str], lists: Iterable[str] = ()) -> None:
+    """Those in `lists` take several values."""
     group = parser.add_argument_group(title)
     for name in names:
-        group.add_argument("--" + name.replace("_", "-"), help=_HELP[name], metavar="X")
+        options: dict[str, Any] = {"metavar": "X", "nargs": "+" if name in lists else None}
+        if name == "compile":
+            options = {"action": "store_const", "const": "true"}
+        elif name == "lora":
+            options["action"] = "append"
+        group.add_argument("--" + name.replace("_", "-"), help=_HELP[name], **options)
+
+
+def add_config_flag(parser: argparse.ArgumentParser) -> None:
+    from ..recipes.config import preset_names
+
+    presets = ", ".join(preset_names())
+    parser.add_argument("--config", metavar="FILE", help=f"a YAML file, or one of the presets {presets}")
+
+
+def given_texts(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: text for name in names if (text := getattr(arguments, name, None)) is not None}
 
 
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(arguments, name, None) for name in (*GENERATION_NAMES, *SETTING_NAMES)}
-    return parse_values({name: text for name, text in given.items() if text is not None})
+    return parse_values(given_texts(arguments, (*GENERATION_NAMES, *SETTING_NAMES, *JOB_NAMES)))
+
+
+def configured_values(arguments: argparse.Namespace, flags: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`--config`'s values, with the flags over them."""
+    from ..recipes.config import PRESETS, find_file, read_config
+
+    flags = given_values(arguments) if flags is None else flags
+    config = read_config(arguments.config) if arguments.config else {}
+    if "seed" in flags and "seeds" in flags:
+        raise ValueError("give --seed or --seeds, not both")
+    for flag, replaced in (("seed", "seeds"), ("steps", "sigmas"), ("sigmas", "flow_shift")):
+        if flag in flags:
+            config.pop(replaced, None)
+    # A preset's size is no reason to squash the user's picture.
+    if flags.keys() & {"image", "video"} and "height" in config and find_file(arguments.config).parent == PRESETS:
+        config["area"] = config.pop("height") * config.pop("width")
+    return overlaid(config, flags)
 
 
 def quieten_libraries(demo: bool) -> None:

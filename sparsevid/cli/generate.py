@@ -1,30 +1,44 @@
 """Generate a video with sparse attention."""
 
 import argparse
+import contextlib
+import dataclasses
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ..generation.prompts import read_prompts
 from ..ops.devices import find_device
-from ..output.files import check_writable, free_name
-from ..recipes.options import GENERATION_NAMES, split_values
-from ..settings import SETTING_NAMES, overlaid
-from .flags import add_flags, given_values, quieten_libraries
+from ..recipes.options import GENERATION_NAMES, Generation, split_values
+from ..recipes.text_files import read_prompts
+from ..settings import SETTING_NAMES, Settings
+from .flags import add_config_flag, add_flags, configured_values, quieten_libraries
 
 if TYPE_CHECKING:
-    from ..generation.renderer import Render
+    from ..generation.renderer import Renderer
+
+MAX_VIDEOS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    prompt: str
+    seed: int
+    recipe: dict[str, Any]
+    wanted_path: Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
+    source = parser.add_mutually_exclusive_group()
     source.add_argument("prompt", nargs="?", help='for the demo model, such as "a red circle moving left"')
     source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt per line; the videos are numbered")
+    parser.add_argument("--seeds", metavar="A,B", help="a video for each of these seeds")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help=".mp4 or .gif (default: out.mp4, out-2.mp4, ...)"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing file")
-    parser.add_argument("--compare", action="store_true", help="also render dense, and write dense | sparse")
-    parser.add_argument("--config", metavar="FILE", help="YAML file or preset name; flags override it")
+    parser.add_argument("--compare", action="store_const", const="true", help="also render dense: dense | sparse")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON for each video")
+    add_config_flag(parser)
     parser.add_argument("--ulysses", type=int, default=1, metavar="N", help="share the work among N torchrun processes")
     add_flags(parser, "generation", GENERATION_NAMES)
     add_flags(parser, "attention", SETTING_NAMES)
@@ -32,72 +46,90 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..generation.demo import check_vocabulary, with_demo_defaults
-    from ..recipes.config import read_config
+    from ..generation.outputs import find_place
+    from ..recipes.published import with_published_values
 
-    config = read_config(arguments.config) if arguments.config else {}
-    settings, generation = split_values(overlaid(config, given_values(arguments)))
-    generation = with_demo_defaults(generation)
-    prompts = read_prompts(arguments.prompts) if arguments.prompts else [arguments.prompt.strip()]
-    if not all(prompts):
-        raise ValueError("the prompt is empty")
-    check_vocabulary(generation, prompts)
-    paths = _output_paths(arguments, len(prompts))
+    values = configured_values(arguments)
+    settings, generation = split_values(values)
+    generation = with_published_values(with_demo_defaults(generation))
+    jobs = _jobs(arguments, values, generation, settings)
+    check_vocabulary(generation, {job.prompt for job in jobs})
+    rules = {
+        "overwrite": arguments.overwrite,
+        "gives_way": arguments.output is None,
+        "resumes": len(jobs) > 1 or arguments.prompts is not None,
+    }
+    places = [find_place(job.wanted_path, job.recipe, **rules) for job in jobs]
     device = find_device(generation.device)
 
     # Imported last, so that the mistakes above are reported at once.
     from ..generation import distributed
     from ..generation.renderer import Renderer
-    from ..video.enable import enable
     from ..video.processor import BlitzProcessor
 
     distributed.check_launch(arguments.ulysses)
-    processor, writes = BlitzProcessor(**vars(settings)), distributed.is_main_process()
+    BlitzProcessor(**vars(settings))  # raises for a back end that is missing
+    writes, renderer = distributed.is_main_process(), None
     quieten_libraries(demo=generation.model is None)
-    with distributed.process_group(arguments.ulysses, device) as device:
-        renderer = Renderer(generation, device)
-        enable(renderer.pipe, processor)
-        if arguments.ulysses > 1:
-            distributed.enable_ulysses(renderer.pipe, arguments.ulysses, device)
-        for prompt, path in zip(prompts, paths, strict=True):
-            processor.stats.reset()
-            renderer.pipe.set_progress_bar_config(desc="sparse", disable=not writes)
-            sparse, dense = renderer.render(prompt, generation.seed), None
-            if arguments.compare:
-                enable(renderer.pipe, sparsity=0)  # the stock result, from the very kernel of the dense steps
-                renderer.pipe.set_progress_bar_config(desc="dense ", disable=not writes)
-                dense = renderer.render(prompt, generation.seed)
-                enable(renderer.pipe, processor)
-            if writes:
-                # A file that appeared during the render is not ours to replace.
-                _save(path if arguments.overwrite else free_name(path), sparse, dense, str(processor.stats))
+    with contextlib.ExitStack() as stack:
+        for job, place in zip(jobs, places, strict=True):
+            if place.is_finished:
+                if writes:
+                    _tell(arguments, job, place.path, f"Kept {place.path}, which is finished", {"kept": True})
+                continue
+            if renderer is None:
+                device = stack.enter_context(distributed.process_group(arguments.ulysses, device))
+                renderer = Renderer(generation, device, arguments.ulysses)
+            _make(arguments, renderer, job, place.path, settings, writes)
 
 
-def _output_paths(arguments: argparse.Namespace, count: int) -> list[Path]:
+def _jobs(
+    arguments: argparse.Namespace, values: dict[str, Any], generation: Generation, settings: Settings
+) -> list[Job]:
+    if not arguments.prompts and "prompt" not in values:
+        raise ValueError("a prompt is required: give one, or --prompts FILE, or a --config that holds one")
+    prompts = read_prompts(arguments.prompts) if arguments.prompts else [values["prompt"]]
+    if not all(prompts):
+        raise ValueError("the prompt is empty")
+    seeds, path = values.get("seeds", (generation.seed,)), _output_path(arguments)
+    if len(prompts) * len(seeds) > MAX_VIDEOS:
+        raise ValueError(f"that is {len(prompts) * len(seeds)} videos, and the limit is {MAX_VIDEOS}")
+    jobs, generation = [], generation.with_absolute_paths()
+    for number, prompt in enumerate(prompts, 1):
+        for seed in seeds:
+            options = vars(dataclasses.replace(generation, seed=seed))
+            recipe = {"prompt": prompt, **options, **vars(settings), "compare": values.get("compare")}
+            stem = path.stem + (f"-{number:03}" if arguments.prompts else "") + f"-seed{seed}" * ("seeds" in values)
+            jobs.append(Job(prompt, seed, recipe, path.with_stem(stem)))
+    return jobs
+
+
+def _output_path(arguments: argparse.Namespace) -> Path:
     from ..generation.clip import SUFFIXES
 
-    path = (arguments.output or Path("out.mp4")).expanduser()
+    default = "out.gif" if str(arguments.config).lower().endswith(".gif.yaml") else "out.mp4"
+    path = (arguments.output or Path(default)).expanduser()
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"the output must be a file name that ends in {' or '.join(SUFFIXES)}, not {path}")
-    paths = [path.with_stem(f"{path.stem}-{n:03}") for n in range(1, count + 1)] if arguments.prompts else [path]
-    for each in paths:
-        # The default name gives way to an existing file by itself.
-        check_writable(each, arguments.overwrite or arguments.output is None)
-    return paths
+    return path
 
 
-def _save(path: Path, sparse: "Render", dense: "Render | None", stats: str) -> None:
-    from ..generation.clip import Clip, side_by_side
-    from ..generation.quality import psnr
+def _make(
+    arguments: argparse.Namespace, renderer: "Renderer", job: Job, path: Path, settings: Settings, writes: bool
+) -> None:
+    from ..generation import outputs
+    from ..generation.comparison import render_one, render_pair
 
-    clip = sparse.clip
-    if dense is not None:
-        clip = Clip(side_by_side(dense.clip.frames, clip.frames), clip.fps, clip.sound)
-    clip.save(path)
-    frames, height, width, _ = sparse.clip.frames.shape
-    print(f"Wrote {path}: {frames} frames of {width}x{height} in {sparse.seconds:.1f} s; {stats}")
-    if dense is not None:
-        print(
-            f"Dense (left) took {dense.seconds:.1f} s. Speed-up {dense.seconds / sparse.seconds:.2f}x end to end, "
-            f"{dense.transformer_seconds / sparse.transformer_seconds:.2f}x in the transformer; "
-            f"PSNR {psnr(dense.clip.frames, sparse.clip.frames):.1f} dB"
-        )
+    renderer.pipe.set_progress_bar_config(disable=not writes)
+    render = render_pair if job.recipe["compare"] else render_one
+    clip, stats, summary = render(renderer, job.prompt, job.seed, settings, job.recipe["cache"])
+    if writes:
+        # A file that appeared during the render is not ours to replace.
+        path = outputs.find_place(path, job.recipe, overwrite=arguments.overwrite, gives_way=True, resumes=False).path
+        outputs.save(path, clip, job.recipe, stats)
+        _tell(arguments, job, path, f"Wrote {path}: {summary}", {"kept": False, **stats})
+
+
+def _tell(arguments: argparse.Namespace, job: Job, path: Path, text: str, facts: dict[str, Any]) -> None:
+    line = json.dumps({"video": str(path), "prompt": job.prompt, "seed": job.seed, **facts})
+    print(line if arguments.json else text, flush=True)

@@ -12,7 +12,7 @@ from .flags import add_flags, given_values
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "video", type=Path, help="64 frames from near its start are used; the model is a 1.3 GB download"
+        "file", type=Path, metavar="video", help="64 frames from near its start are used; the model is a 1.3 GB download"
     )
     add_flags(parser, "model", ("device", "dtype"))
     add_flags(parser, "attention", (name for name in SETTING_NAMES if name not in SCHEDULE_NAMES))
@@ -25,10 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
     settings, options = split_values(given_values(arguments))
     device = find_device(options.device)
     dtype = find_dtype(options.dtype, device)
-    pixels = vjepa.read_clip(arguments.video).to(device, dtype)
+    pixels = vjepa.read_clip(arguments.file).to(device, dtype)
     encoder, stock = vjepa.load_encoder().to(device, dtype), Settings(sparsity=0)
     tokens = math.prod(vjepa.grid_of(pixels))
-    print(f"V-JEPA 2 on {len(pixels)} frames of {arguments.video}: {tokens} tokens, {device}, {dtype}", flush=True)
+    print(f"V-JEPA 2 on {len(pixels)} frames of {arguments.file}: {tokens} tokens, {device}, {dtype}", flush=True)
     for each in (settings, stock):
         warm_up(encoder, pixels, each)
     dense = run_pass(encoder, pixels, stock, "dense")

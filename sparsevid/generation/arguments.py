@@ -4,26 +4,37 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from diffusers.utils import load_image, load_video
+from PIL import ImageOps
 
 from ..recipes.options import Generation
+from .inputs import read_image, read_video, size_like
+from .sizes import check_fits_memory
 
 # HunyuanVideo ignores a negative prompt unless true guidance is on.
 NEGATIVE_PROMPT_CFG = 2.0
+_SIDES = ("height", "width")
 _ARGUMENT_OF = {
     "height": "height",
     "width": "width",
     "frames": "num_frames",
     "steps": "num_inference_steps",
     "guidance": "guidance_scale",
+    "guidance_2": "guidance_scale_2",
     "true_cfg": "true_cfg_scale",
     "negative_prompt": "negative_prompt",
     "image": "image",
     "last_image": "last_image",
     "pose_video": "pose_video",
     "face_video": "face_video",
+    "video": "video",
+    "strength": "strength",
 }
-_LOADERS = {"image": load_image, "last_image": load_image, "pose_video": load_video, "face_video": load_video}
+_LOADERS = {
+    **dict.fromkeys(("image", "last_image"), read_image),
+    **dict.fromkeys(("pose_video", "face_video", "video"), read_video),
+}
+# Frames of --video that are used unless --frames says otherwise: the length that each model was trained on.
+_VIDEO_FRAMES = {"WanVideoToVideoPipeline": 81, "CogVideoXVideoToVideoPipeline": 49}
 
 
 def call_parameters(pipeline_class: Any) -> Mapping[str, inspect.Parameter]:
@@ -42,7 +53,13 @@ def call_arguments(pipeline_class: Any, generation: Generation) -> dict[str, Any
         argument_of["frames"] = "segment_frame_length"
     if "guider" in inspect.signature(pipeline_class.__init__).parameters:
         del argument_of["guidance"]  # `adapt_to_pipeline` hands it to the guider
-    arguments = {}
+    if name in _VIDEO_FRAMES:
+        del argument_of["frames"]
+    if generation.video is not None and name not in _VIDEO_FRAMES:
+        raise ValueError(f"{name} does not take --video")
+    if generation.video is None and (name in _VIDEO_FRAMES or generation.strength is not None):
+        raise ValueError(f"{name if generation.strength is None else '--strength'} needs --video")
+    arguments: dict[str, Any] = {}
     for option, argument in argument_of.items():
         value, flag = getattr(generation, option), "--" + option.replace("_", "-")
         if value is None and argument in parameters and parameters[argument].default is inspect.Parameter.empty:
@@ -51,6 +68,11 @@ def call_arguments(pipeline_class: Any, generation: Generation) -> dict[str, Any
             raise ValueError(f"{name} does not take {flag}")
         if value is not None:
             arguments[argument] = _LOADERS[option](value) if option in _LOADERS else value
+    if generation.video is not None:
+        frames = min(len(arguments["video"]), generation.frames or _VIDEO_FRAMES[name])
+        arguments["video"] = arguments["video"][: (frames - 1) // 4 * 4 + 1]  # as their VAEs need
+    _keep_the_inputs_shape(arguments, parameters, generation)
+    check_fits_memory(generation.frames or 1, *(_or_default(side, arguments, parameters) or 480 for side in _SIDES))
     if "mask_video" in parameters:
         size = (arguments.get(key, parameters[key].default) for key in ("num_frames", "height", "width"))
         arguments["video"], arguments["mask_video"] = _masked_video(generation, *size)
@@ -61,17 +83,46 @@ def call_arguments(pipeline_class: Any, generation: Generation) -> dict[str, Any
     return arguments
 
 
+def _or_default(name: str, arguments: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]) -> Any:
+    return arguments.get(name, parameters[name].default if name in parameters else None)
+
+
+def _keep_the_inputs_shape(
+    arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter], generation: Generation
+) -> None:
+    """Pipelines stretch a picture to their size. So unless both sides are given, the size follows the picture."""
+    if "reference_images" in parameters or "pose_video" in parameters:  # these fit their pictures themselves
+        return
+    picture = arguments["video"][0] if "video" in arguments else generation.image and read_image(generation.image)
+    defaults = [_or_default(side, {}, parameters) for side in _SIDES]
+    if picture and all(defaults):
+        area = generation.area or defaults[0] * defaults[1]
+        arguments["height"], arguments["width"] = size_like(picture, area, generation.height, generation.width)
+
+
+def _crop_inputs(pipe: Any, arguments: dict[str, Any]) -> None:
+    """CogVideoX has one size for each checkpoint, so its pictures are cropped to that."""
+    config, scale = pipe.transformer.config, pipe.vae_scale_factor_spatial
+    size = arguments.get("width", config.sample_width * scale), arguments.get("height", config.sample_height * scale)
+    if "image" in arguments:
+        arguments["image"] = ImageOps.fit(arguments["image"], size)
+    if "video" in arguments:
+        arguments["video"] = [ImageOps.fit(frame, size) for frame in arguments["video"]]
+
+
 def _masked_video(generation: Generation, frames: int, height: int, width: int) -> tuple[Any, Any]:
     from diffusers.pipelines.easyanimate.pipeline_easyanimate_inpaint import get_image_to_video_latent
 
     if generation.image is None:
         raise ValueError("EasyAnimateInpaintPipeline needs --image")
-    last = None if generation.last_image is None else load_image(generation.last_image)
-    return get_image_to_video_latent(load_image(generation.image), last, frames, (height, width))
+    last = None if generation.last_image is None else read_image(generation.last_image)
+    return get_image_to_video_latent(read_image(generation.image), last, frames, (height, width))
 
 
 def adapt_to_pipeline(pipe: Any, generation: Generation, arguments: dict[str, Any]) -> None:
-    """Make guidance and the negative prompt take effect on pipelines that would ignore them."""
+    """Make the options take effect on pipelines that would ignore them."""
+    if type(pipe).__name__.startswith("CogVideoX"):
+        _crop_inputs(pipe, arguments)
     parameters = call_parameters(type(pipe))
     if generation.guidance is not None and "guidance_scale" not in parameters:
         pipe.guider = pipe.guider.new(guidance_scale=generation.guidance)

@@ -1,9 +1,9 @@
 """A video in memory, and writing it as MP4 or GIF."""
 
+import subprocess
 import wave
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import imageio.v2 as imageio
 import imageio_ffmpeg
@@ -22,20 +22,27 @@ class Clip:
 
     def save(self, path: Path) -> None:
         with written_whole(path) as draft:
-            if draft.suffix == ".gif":
-                imageio.mimwrite(draft, list(self.frames), duration=1000 / self.fps, loop=0)
-            else:
-                self._write_mp4(draft)
+            self.write(draft)
+
+    def write(self, path: Path) -> None:
+        if path.suffix == ".gif":
+            path.write_bytes(imageio.mimwrite("<bytes>", list(self.frames), "GIF", duration=1000 / self.fps, loop=0))
+        else:
+            self._write_mp4(path)
 
     def _write_mp4(self, path: Path) -> None:
-        options: dict[str, Any] = {"fps": self.fps, "quality": 8, "macro_block_size": 2}
+        """Not through imageio, which does not check how ffmpeg ended, so that a full disk passes for success."""
+        _, height, width, _ = self.frames.shape
+        inputs = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(self.fps), "-i", "-"]
         if self.sound is not None:
             _write_wav(path.with_suffix(".wav"), *self.sound)
-            options.update(audio_path=str(path.with_suffix(".wav")), audio_codec="aac")
-        imageio.mimwrite(path, list(self.frames), **options)
-        # imageio does not check how ffmpeg ended, so a full disk would pass for success.
-        if imageio_ffmpeg.count_frames_and_secs(path)[0] < len(self.frames):
-            raise OSError("ffmpeg wrote only part of the video: is the disk full?")
+            inputs += ["-i", str(path.with_suffix(".wav")), "-c:a", "aac"]
+        encoding = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-crf", "10", "-pix_fmt", "yuv420p"]
+        command = [imageio_ffmpeg.get_ffmpeg_exe(), "-y", "-v", "error", *inputs, *encoding, str(path)]
+        ended = subprocess.run(command, input=self.frames.tobytes(), capture_output=True)
+        if ended.returncode or ended.stderr:
+            cause = ended.stderr.decode(errors="replace").strip().partition("\n")[0] or f"status {ended.returncode}"
+            raise OSError(f"ffmpeg could not write the whole video ({cause}): is the disk full?")
 
 
 def side_by_side(*videos: np.ndarray) -> np.ndarray:

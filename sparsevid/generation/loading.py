@@ -15,9 +15,13 @@ from ..ops.devices import find_dtype
 from ..recipes.options import Generation
 from ..video.table import model_of
 from .demo import DEMO_MODEL
+from .loras import load_loras
+from .noise_levels import set_noise_levels
+from .speed import check_attention_backend, check_cache, set_attention_backend
 
 # These checkpoints name their text-to-video pipeline, and can start from an image too.
 _IMAGE_PIPELINES = {"LTXPipeline": "LTXImageToVideoPipeline", "LTX2Pipeline": "LTX2ImageToVideoPipeline"}
+_VIDEO_PIPELINES = {"WanPipeline": "WanVideoToVideoPipeline", "CogVideoXPipeline": "CogVideoXVideoToVideoPipeline"}
 
 
 def model_source(generation: Generation) -> str:
@@ -47,6 +51,16 @@ def find_pipeline_class(generation: Generation) -> Any:
         raise ImportError(f"{name} needs torchvision: pip install 'sparsevid[vision]'")
     if generation.image is not None:
         name = "WanImageToVideoPipeline" if index.get("expand_timesteps") else _IMAGE_PIPELINES.get(name, name)
+    if generation.video is not None:
+        if len(transformers) > 1 or index.get("expand_timesteps"):
+            raise ValueError("diffusers has no video-to-video pipeline for Wan 2.2, so it does not take --video")
+        name = _VIDEO_PIPELINES.get(name, name)
+    if generation.guidance_2 is not None and len(transformers) < 2:
+        raise ValueError("--guidance-2 is for a second expert, and this model has only one transformer")
+    if generation.cache is not None:
+        check_cache(getattr(diffusers, name))
+    if generation.attention_backend is not None:
+        check_attention_backend(generation.attention_backend)
     return getattr(diffusers, name)
 
 
@@ -70,19 +84,14 @@ def load_pipeline(pipeline_class: Any, generation: Generation, device: torch.dev
         warnings.filterwarnings("ignore", "`torch_dtype` is deprecated", FutureWarning)
         pipe = pipeline_class.from_pretrained(model_source(generation), torch_dtype={"default": dtype, **wide_vae})
     if generation.lora is not None:
-        _load_lora(pipe, generation.lora)
+        load_loras(pipe, generation.lora)
+    set_noise_levels(pipe, generation)
+    if generation.attention_backend is not None:
+        set_attention_backend(pipe, generation.attention_backend)
     if hasattr(pipe.vae, "use_tiling"):
         pipe.vae.enable_tiling()  # or decoding runs out of memory, after all the steps
     _place(pipe, generation.offload, device)
     return pipe
-
-
-def _load_lora(pipe: Any, lora: str) -> None:
-    if not hasattr(pipe, "load_lora_weights"):
-        raise ValueError(f"{type(pipe).__name__} does not take --lora")
-    pipe.load_lora_weights(lora)
-    if not any(pipe.get_list_adapters().values()):
-        raise ValueError(f"{lora} holds no LoRA weights for {type(pipe).__name__}")
 
 
 def _place(pipe: Any, offload: str, device: torch.device) -> None:

@@ -1,57 +1,87 @@
 """Runs a loaded pipeline and times it."""
 
-import contextlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..ops.devices import synchronized_clock
+from ..recipes.cache import Cache
 from ..recipes.options import Generation
+from ..routing.router import Observation
+from ..settings import Settings
+from ..video.enable import enable
 from ..video.pipelines import transformers_of
 from .arguments import adapt_to_pipeline, call_arguments, call_parameters
 from .clip import Clip
+from .distributed import enable_ulysses
 from .loading import find_pipeline_class, load_pipeline
+from .sizes import blaming_the_size
+from .speed import compile_blocks, set_cache
 
 # By the start of the pipeline's name, for those whose call has no frame rate.
 _FRAME_RATES = {"HunyuanVideoFramepack": 30, "WanAnimate": 30, "Wan": 16, "Mochi": 30, "Allegro": 15, "EasyAnimate": 8}
 _COMMON_FRAME_RATE = 24
 
 
+# The reference. Unlike sparsity 0 it drops the text's padding, and so runs the very kernel of the other dense steps.
+DENSE = Settings(dense_layers=1000, min_tokens=0)
+
+
 @dataclass(frozen=True)
 class Render:
     clip: Clip
     seconds: float
-    transformer_seconds: float
 
 
 class Renderer:
-    def __init__(self, generation: Generation, device: torch.device) -> None:
+    def __init__(self, generation: Generation, device: torch.device, ulysses: int = 1) -> None:
         pipeline_class = find_pipeline_class(generation)
         self.device, self.arguments = device, call_arguments(pipeline_class, generation)
         self.pipe = load_pipeline(pipeline_class, generation, device)
         adapt_to_pipeline(self.pipe, generation, self.arguments)
         self.fps = generation.fps or published_frame_rate(self.pipe)
+        self.processor = enable(self.pipe)
+        if ulysses > 1:
+            enable_ulysses(self.pipe, ulysses, device)
+        if generation.compile:
+            compile_blocks(self.pipe)
+        self._cache: Cache | None = None
+        self._warm: set[Settings] = set()
 
-    def call(self, prompt: str, seed: int, **overrides: Any) -> Any:
-        # A CPU generator gives the same noise on every device.
-        generator = torch.Generator("cpu").manual_seed(seed)
-        return self.pipe(prompt=prompt, generator=generator, **{**self.arguments, **overrides})
+    def use(
+        self, settings: Settings, cache: Cache | None = None, observer: Callable[[Observation], None] | None = None
+    ) -> None:
+        """For the next render, whose stats start from nothing."""
+        self.processor.router.settings, self.processor.router.observer = settings, observer
+        self.processor.stats.reset()
+        if cache != self._cache:
+            self._cache = None
+            set_cache(self.pipe, cache)
+            self._cache = cache
+
+    def warm_up(self, prompt: str, settings: Settings) -> None:
+        """Two untimed steps take the cost of compiling, self-checks and cold caches."""
+        if settings not in self._warm:
+            self.use(replace(settings, dense_above=1))
+            whole = {"strength": 1.0} if "video" in self.arguments and "mask_video" not in self.arguments else {}
+            self._call(prompt, 0, num_inference_steps=2, output_type="latent" if self._warm else "np", **whole)
+            self._warm.add(settings)
+
+    def _call(self, prompt: str, seed: int, **overrides: Any) -> Any:
+        if self._cache is not None:  # a run that failed has left its state behind
+            for transformer in transformers_of(self.pipe).values():
+                transformer._reset_stateful_cache()
+        generator = torch.Generator("cpu").manual_seed(seed)  # the same noise on every device
+        with blaming_the_size(self.arguments):
+            return self.pipe(prompt=prompt, generator=generator, **{**self.arguments, **overrides})
 
     def render(self, prompt: str, seed: int) -> Render:
-        ticks: list[float] = []
-
-        def tick(*_: object) -> None:
-            ticks.append(synchronized_clock(self.device))
-
-        with contextlib.ExitStack() as hooks:
-            for transformer in transformers_of(self.pipe).values():
-                hooks.enter_context(transformer.register_forward_pre_hook(tick, prepend=True))
-                hooks.enter_context(transformer.register_forward_hook(tick))
-            start = synchronized_clock(self.device)
-            output = self.call(prompt, seed, output_type="np")
-            seconds = synchronized_clock(self.device) - start
+        start = synchronized_clock(self.device)
+        output = self._call(prompt, seed, output_type="np")
+        seconds = synchronized_clock(self.device) - start
         frames = np.asarray(output.frames[0])
         if not np.isfinite(frames).all():
             raise ValueError("the video holds NaN: the model overflowed, so try --dtype bf16 or fp32")
@@ -59,7 +89,7 @@ class Renderer:
         if getattr(output, "audio", None) is not None:
             sound = output.audio[0].float().cpu().numpy(), self.pipe.vocoder.config.output_sampling_rate
         clip = Clip((frames.clip(0, 1) * 255).round().astype(np.uint8), self.fps, sound)
-        return Render(clip, seconds, sum(ticks[1::2]) - sum(ticks[::2]))
+        return Render(clip, seconds)
 
 
 def published_frame_rate(pipe: Any) -> float:

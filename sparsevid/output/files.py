@@ -1,7 +1,6 @@
 """Writing files whole or not at all."""
 
 import contextlib
-import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -20,12 +19,6 @@ def check_writable(path: Path, overwrite: bool) -> None:
             Path(folder, path.name).touch()
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from None
-
-
-def free_name(path: Path) -> Path:
-    """`path`, or the first of NAME-2, NAME-3, ... that is not taken."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
 @contextlib.contextmanager

@@ -1,13 +1,17 @@
 """What to generate, and how the text of a command line or YAML file becomes options and settings."""
 
 import dataclasses
+import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..settings import SETTING_NAMES, Settings, check_choice
+from .cache import Cache, parse_cache
+from .lora import Lora, parse_lora
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 OFFLOADS = ("none", "model", "group", "sequential")
@@ -31,13 +35,22 @@ class Generation:
     last_image: str | None = None
     pose_video: str | None = None
     face_video: str | None = None
-    lora: str | None = None
+    video: str | None = None
+    strength: float | None = None
+    area: int | None = None
+    guidance_2: float | None = None
+    flow_shift: float | None = None
+    sigmas: tuple[float, ...] | None = None
+    lora: tuple[Lora, ...] | None = None
+    cache: Cache | None = None
+    attention_backend: str | None = None
+    compile: bool | None = None
     device: str | None = None
     dtype: str | None = None
     offload: str = "none"
 
     def __post_init__(self) -> None:
-        for name in ("height", "width", "frames", "steps", "fps"):
+        for name in ("height", "width", "frames", "steps", "fps", "area", "flow_shift"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be positive, not {value}")
         if not 0 <= self.seed < 2**63:
@@ -45,9 +58,29 @@ class Generation:
         if self.dtype is not None:
             check_choice("dtype", self.dtype, DTYPES.values())
         check_choice("offload", self.offload, OFFLOADS)
+        if self.strength is not None and not 0 < self.strength <= 1:
+            raise ValueError(f"strength must be above 0 and up to 1, not {self.strength}")
+        if (sigmas := self.sigmas) is not None:
+            if not sigmas or sigmas[0] > 1 or any(a <= b for a, b in itertools.pairwise((*sigmas, 0))):
+                raise ValueError(f"sigmas must be noise levels that fall from at most 1 towards 0, not {sigmas}")
+            object.__setattr__(self, "steps", len(sigmas))
+
+    def with_absolute_paths(self) -> "Generation":
+        """So that a saved recipe works from any folder."""
+        files: dict[str, Any] = {name: _absolute(getattr(self, name)) for name in ("model", *FILE_NAMES)}
+        loras = self.lora and tuple(lora._replace(source=_absolute(lora.source)) for lora in self.lora)
+        return dataclasses.replace(self, **files, lora=loras)
 
 
 GENERATION_NAMES = tuple(field.name for field in dataclasses.fields(Generation))
+FILE_NAMES = ("image", "last_image", "pose_video", "face_video", "video")
+JOB_NAMES = ("prompt", "seeds", "compare")  # for `generate` alone
+_LISTS = ("frame", "block_shape", "sigmas", "seeds")
+
+
+def _absolute(source: Any) -> Any:
+    is_local = source is not None and os.path.exists(os.path.expanduser(source))
+    return os.path.abspath(os.path.expanduser(source)) if is_local else source
 
 
 def _number(text: str) -> float:
@@ -60,6 +93,17 @@ def _counts(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.split(r"\s*[,x×]\s*|\s+", text.strip("[]() ")))
 
 
+def _sigmas(text: str) -> tuple[float, ...]:
+    """A last 0, which some recipes list, is not a step."""
+    levels = tuple(map(_number, re.split(r"\s*,\s*|\s+", text.strip("[]() "))))
+    return levels[:-1] if levels[-1] == 0 else levels
+
+
+def _switch(text: str) -> bool | None:
+    check_choice("a switch", text.lower(), ("true", "yes", "on", "false", "no", "off"))
+    return text.lower() in ("true", "yes", "on") or None
+
+
 def _or_words(convert: Callable[[str], Any], **words: Any) -> Callable[[str], Any]:
     known = {"auto": "auto", **words}
     return lambda text: known[text.lower()] if text.lower() in known else convert(text.lower())
@@ -67,9 +111,13 @@ def _or_words(convert: Callable[[str], Any], **words: Any) -> Callable[[str], An
 
 _WHOLE, _NUMBER = (int, "a whole number"), (_number, "a number")
 _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
-    **dict.fromkeys(("height", "width", "frames", "steps", "seed", "dense_layers"), _WHOLE),
+    **dict.fromkeys(("height", "width", "frames", "steps", "seed", "area", "dense_layers"), _WHOLE),
     **dict.fromkeys(("sparsity", "tolerance", "guidance", "true_cfg", "fps"), _NUMBER),
-    **dict.fromkeys(("device", "offload"), (str.lower, "")),
+    **dict.fromkeys(("guidance_2", "flow_shift", "strength"), _NUMBER),
+    **dict.fromkeys(("compile", "compare"), (_switch, "true or false")),
+    "sigmas": (_sigmas, "noise levels such as 1,0.9,0.7,0.4"),
+    "seeds": (lambda text: tuple(dict.fromkeys(_counts(text))), "whole numbers such as 0,1,2"),
+    **dict.fromkeys(("device", "offload", "attention_backend"), (str.lower, "")),
     "dtype": (lambda text: DTYPES.get(text.lower(), text.lower()), ""),
     "frame": (_or_words(_counts, none=(0, 0, 0, 0)), "auto, none or L,R,T,B"),
     "block_shape": (_or_words(_counts), "auto or a shape such as 128x512"),
@@ -80,12 +128,16 @@ _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 
 def parse_value(name: str, given: object) -> Any:
-    """`given` is text, or a list of numbers as text."""
-    check_choice("a key", name, (*SETTING_NAMES, *GENERATION_NAMES))
+    """`given` is text, or a list of texts."""
+    check_choice("a key", name, (*SETTING_NAMES, *GENERATION_NAMES, *JOB_NAMES))
+    if name == "lora":
+        return tuple(parse_lora(str(text).strip()) for text in (given if isinstance(given, list) else [given])) or None
     convert, expected = _CONVERTERS.get(name, (str, "text"))
-    text = ",".join(map(str, given)) if isinstance(given, list) and name in ("frame", "block_shape") else given
+    text = ",".join(map(str, given)) if isinstance(given, list) and name in _LISTS else given
     if not isinstance(text, str):
         raise ValueError(f"{name} takes one value, not {given!r}")
+    if name == "cache":
+        return parse_cache(text)
     try:
         return convert(text.strip())
     except ValueError:
@@ -101,6 +153,17 @@ def split_values(values: Mapping[str, Any]) -> tuple[Settings, Generation]:
         Settings(**{name: value for name, value in values.items() if name in SETTING_NAMES}),
         Generation(**{name: value for name, value in values.items() if name in GENERATION_NAMES}),
     )
+
+
+def stored_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """For a YAML file, without those that are None."""
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, Cache | Lora):
+            return str(value)
+        return list(map(stored, value)) if isinstance(value, tuple) else value
+
+    return {name: stored(value) for name, value in values.items() if value is not None}
 
 
 def format_value(name: str, value: object) -> str:

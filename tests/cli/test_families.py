@@ -1,12 +1,15 @@
 """`sparsevid generate` on a saved toy pipeline of each family."""
 
+import json
 import subprocess
+from pathlib import Path
 
 import imageio.v3 as iio
 import imageio_ffmpeg
 import numpy as np
 import pytest
 
+from sparsevid.generation.clip import Clip
 from tests.support.families import FAMILIES, AllowEverything, family_pipeline
 
 SPARSE = ("--steps", 2, "--min-tokens", 0, "--dense-above", 1, "--block-shape", "32x32", "--guidance", 2)
@@ -54,6 +57,27 @@ def test_generate(sparsevid_command, name, with_image, monkeypatch):
     assert (meta["size"], meta["fps"]) == ((width, height), FRAME_RATES.get(name, 8 if "easy" in name else 24))
     streams = subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-i", "out.mp4"], capture_output=True, text=True).stderr
     assert ("Audio" in streams) == (name == "ltx2")
+
+
+def test_a_size_that_the_model_cannot_make_is_named(sparsevid_command):
+    family_pipeline("cogvideox").save_pretrained("model")
+    result = sparsevid_command(
+        "generate", "a cat", "--model", "model", *SPARSE, "--height", 72, "--width", 64, "--frames", 9
+    )
+    assert "cannot make a video of height 72, width 64, frames 9" in result.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["wan", "cogvideox"])
+def test_a_video_is_redone_as_far_as_its_strength_says(sparsevid_command, name):
+    family_pipeline(name).save_pretrained("model")
+    Clip(np.full((11, 96, 64, 3), 90, np.uint8), 8).save(Path("in.mp4"))
+    size = ("--width", 64) if name == "wan" else ("--width", 64, "--height", 96)
+    command = ("generate", "a cat", "--model", "model", *SPARSE, "--steps", 4, *size, "--video", "in.mp4", "--json")
+    calls = [
+        json.loads(sparsevid_command(*command, "--strength", x, "--traceback").out)["sparse_calls"] for x in (0.5, 1)
+    ]
+    assert 2 * calls[0] == calls[1] > 0
+    assert iio.imread("out.mp4", plugin="FFMPEG").shape == (9, 96, 64, 3)
 
 
 @pytest.mark.parametrize("name", ["cosmos", "kandinsky5"])

@@ -76,6 +76,13 @@ def test_an_option_changes_the_video_and_the_default_name_gives_way(sparsevid_co
         (["red", "--model", "./missing"], "neither a folder nor a hub id"),
         (["red", "--model", "."], "no model_index.json"),
         (["red", "--image", "taken.mp4"], "does not take --image"),
+        (["red", "--frames", "99999999"], "99999999 frames of 128x128 take"),
+        (["red", "--guidance-2", "3"], "only one transformer"),
+        (["red", "--strength", "0.5"], "needs --video"),
+        (["red", "--video", "taken.mp4"], "does not take --video"),
+        (["red", "--attention-backend", "flesh"], "did you mean 'flash'"),
+        (["red", "--attention-backend", "sage"], "sageattention"),
+        (["red", "--seed", "1", "--seeds", "2,3"], "not both"),
         (["red", "--ulysses", "2"], "torchrun"),
         (["--prompts", "missing.txt"], "missing.txt: No such file"),
     ],
@@ -119,7 +126,7 @@ def test_ulysses_writes_once_what_one_process_writes(sparsevid_command, tmp_path
     sparsevid_command(*arguments, "-o", "one.mp4")
     result = torchrun("-m", "sparsevid", *arguments, "--ulysses", "2", "--device", "cpu", "-o", tmp_path / "two.mp4")
     assert result.stdout.count("Wrote") == 1, result.stderr
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["one.mp4", "two.mp4"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["one.mp4", "one.mp4.yaml", "two.mp4", "two.mp4.yaml"]
     assert np.abs(read("one.mp4").astype(int) - read("two.mp4")).mean() < 1
 
 

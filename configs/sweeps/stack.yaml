@@ -1,0 +1,8 @@
+# Sparsity with a step cache, on the demo model at 50 steps. Each is also run alone.
+prompts:
+  - a red circle moving left
+  - a yellow triangle moving up
+  - a blue square moving right
+steps: 50
+sparsity: 0.8
+cache: taylorseer

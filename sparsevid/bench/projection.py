@@ -1,0 +1,153 @@
+"""What a real model would gain: one block of each kind at its true size, and from those the whole run."""
+
+import contextlib
+import functools
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from torch.fx.experimental import _config as meta_config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..ops.devices import synchronized_clock
+from ..recipes.config import preset_names, read_config
+from ..recipes.options import Generation, split_values
+from ..settings import Settings
+from ..video.attachment import attention_modules
+from ..video.enable import disable, enable
+from ..video.table import model_of
+from .architectures import Architecture, architecture_of
+
+COUNTED_SPARSITIES = (0.5, 0.8)
+
+Costs = dict[str, float]  # of one block of each list, and under "" of the rest of the forward
+
+
+class Sample:
+    """A transformer with one block in each list, and its inputs."""
+
+    def __init__(self, generation: Generation, device: torch.device, dtype: torch.dtype) -> None:
+        self.generation, self.device = generation, device
+        self.architecture: Architecture = architecture_of(generation.model)
+        if not (generation.frames and generation.height and generation.width and generation.steps):
+            raise ValueError("the config must give the height, width, frames and steps")
+        self.steps = generation.steps
+        self.grid = self.architecture.grid(generation.frames, generation.height, generation.width)
+        lengths = {key: 1 for key, _ in self.architecture.stacks.values()}
+        model_class = getattr(diffusers, self.architecture.transformer + "Transformer3DModel")
+        with torch.random.fork_rng([]), torch.device("meta" if device.type == "meta" else "cpu"):
+            torch.manual_seed(0)
+            self.model = model_class(**self.architecture.config, **lengths).eval().to(device).type(dtype)
+            inputs = self.architecture.inputs(lambda *shape: torch.randn(shape).to(device, dtype), self.grid)
+        self.forward = functools.partial(self.model, **inputs, timestep=torch.full((1,), 500.0, device=device))
+
+    @torch.no_grad()
+    def costs(self, meter: Callable[[], float]) -> Costs:
+        costs = dict.fromkeys(self.architecture.stacks, 0.0)
+
+        def count(name: str, sign: int, *_: object) -> None:
+            costs[name] += sign * meter()
+
+        with contextlib.ExitStack() as hooks:
+            for name in costs:
+                block = getattr(self.model, name)[0]
+                hooks.enter_context(block.register_forward_pre_hook(functools.partial(count, name, -1)))
+                hooks.enter_context(block.register_forward_hook(functools.partial(count, name, 1)))
+            start = meter()
+            self.forward()
+            return costs | {"": meter() - start - sum(costs.values())}
+
+    def dense_steps(self, settings: Settings) -> int:
+        threshold = model_of(type(self.model)).dense_above if settings.dense_above == "auto" else settings.dense_above
+        threshold = threshold(self.model.config) if callable(threshold) else threshold
+        shift = self.generation.flow_shift or self.architecture.shift
+        noise = np.array(self.generation.sigmas or self.architecture.noise(self.steps, shift))
+        return int((noise > threshold + 1e-6).sum())
+
+    def projected(self, stock: Costs, sparse: Costs, settings: Settings) -> float:
+        """The speed-up of all the steps, with the warm-up and the leading layers dense."""
+        layers = [name for name, (_, count) in self.architecture.stacks.items() for _ in range(count)]
+        dense_step = stock[""] + sum(stock[name] for name in layers)
+        saving = sum(stock[name] - sparse[name] for name in layers[settings.dense_layers :])
+        return dense_step / (dense_step - saving * (1 - self.dense_steps(settings) / self.steps))
+
+
+def bench_blocks(sample: Sample, choices: Sequence[Settings], rounds: int) -> list[dict[str, Any]]:
+    """Stock and each choice in turns, after one untimed round."""
+    clock, stats = functools.partial(synchronized_clock, sample.device), {}
+    times: dict[Settings | None, list[Costs]] = {settings: [] for settings in (None, *choices)}
+    for round_number in range(rounds + 1):
+        print(f"round {round_number} of {rounds}" if round_number else "warming up", file=sys.stderr)
+        for settings, found in times.items():
+            disable(sample.model)
+            if settings:
+                stats[settings] = enable(sample.model, **vars(replace(settings, dense_above=1, dense_layers=0))).stats
+            found.append(sample.costs(clock))
+    medians = {key: {name: statistics.median(x[name] for x in xs[1:]) for name in xs[0]} for key, xs in times.items()}
+    stock, blocks = medians[None], sample.architecture.stacks
+    return [
+        {
+            "tokens": math.prod(sample.grid),
+            **({"tolerance": settings.tolerance} if settings.tolerance else {"sparsity": settings.sparsity}),
+            "density": stats[settings].density,
+            "stock ms": 1000 * sum(stock[name] for name in blocks),
+            "ms": 1000 * sum(medians[settings][name] for name in blocks),
+            "measured speed-up": sum(stock[name] for name in blocks) / sum(medians[settings][name] for name in blocks),
+            "dense steps": f"{sample.dense_steps(settings)} of {sample.steps}",
+            "projected for all steps": sample.projected(stock, medians[settings], settings),
+        }
+        for settings in choices
+    ]
+
+
+def count_presets() -> list[dict[str, Any]]:
+    """With no device: as if time were arithmetic, and sparse attention cost its density."""
+    rows = []
+    for name, settings, generation in _presets():
+        sample = Sample(generation, torch.device("meta"), torch.float32)
+        stock, attention = _arithmetic(sample), _attention_arithmetic(sample)
+        layers = {stack: count for stack, (_, count) in sample.architecture.stacks.items()}
+        share = attention * sum(layers.values()) / sum(stock[stack] * count for stack, count in layers.items())
+        row = {"preset": name, "tokens": math.prod(sample.grid), "attention %": round(100 * share)}
+        row["dense steps"] = f"{sample.dense_steps(settings)} of {sample.steps}"
+        for sparsity in COUNTED_SPARSITIES:
+            sparse = {stack: cost - sparsity * attention for stack, cost in stock.items()}
+            row[f"projected at {sparsity}"] = sample.projected(stock, sparse, settings)
+        rows.append(row)
+    return rows
+
+
+def _presets() -> Iterator[tuple[str, Settings, Generation]]:
+    for name in preset_names():
+        settings, generation = split_values(read_config(name))
+        if generation.model and not name.endswith("-fast"):
+            yield name, settings, generation
+
+
+def _attention_arithmetic(sample: Sample) -> float:
+    """Of one layer's video-by-video attention."""
+    module = next(iter(attention_modules(sample.model).values()))
+    width = (module.to_q if hasattr(module, "to_q") else module.to_query).out_features
+    return 4.0 * width * math.prod(sample.grid) ** 2
+
+
+class _EveryFlagSet(TorchDispatchMode):
+    """Meta tensors have no values, and some models ask for their masks'. So all of the text counts as real."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return True if func is torch.ops.aten._local_scalar_dense.default else func(*args, **kwargs or {})
+
+
+def _arithmetic(sample: Sample) -> Costs:
+    if isinstance(sample.model, diffusers.MochiTransformer3DModel):
+        sample.model.rope.forward = lambda *_, **__: None  # it asks for autocast, which the meta device lacks
+    all_nonzero = meta_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+    with all_nonzero, _EveryFlagSet(), FlopCounterMode(display=False) as counter:
+        return sample.costs(counter.get_total_flops)
