@@ -31,7 +31,6 @@ def schedules(noise: np.ndarray) -> dict[str, np.ndarray]:
         "dense warm-up": warm_up,
         "two levels": np.r_[1, np.where(early[1:], EARLY_DENSITY, late_density)],
         "smooth": np.r_[1, DENSITY + (spare - DENSITY * len(slope)) * slope / slope.sum()],
-        "proportional": np.r_[1, spare * noise[1:] / noise[1:].sum()],
     }
 
 

@@ -12,7 +12,10 @@ from .flags import add_flags, given_values
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, metavar="video", help="64 frames from near its start are used; the model is a 1.3 GB download"
+        "file",
+        type=Path,
+        metavar="video",
+        help="64 frames from near its start are used; the model is a 1.3 GB download",
     )
     add_flags(parser, "model", ("device", "dtype"))
     add_flags(parser, "attention", (name for name in SETTING_NAMES if name not in SCHEDULE_NAMES))

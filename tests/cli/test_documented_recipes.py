@@ -1,0 +1,27 @@
+"""docs/recipes.md runs as it is written."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
+COMMANDS = re.findall(r"sparsevid ((?:generate|ablate) [^`\n]*)$", PAGE.replace("\\\n", ""), re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_gets_as_far_as_its_model(sparsevid_command, monkeypatch, command):
+    def stop(*_):
+        raise ValueError("the model would load now")
+
+    monkeypatch.setattr("sparsevid.generation.loading.find_pipeline_class", stop)
+    monkeypatch.setattr("sparsevid.generation.distributed.check_launch", stop)
+    assert "the model would load now" in sparsevid_command(*shlex.split(command)).err
+
+
+def test_the_demo_from_python(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
+    assert "back end cpu, density 0.20" in capsys.readouterr().out
+    assert Path("demo.mp4").stat().st_size > 1000
