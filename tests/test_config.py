@@ -1,9 +1,10 @@
 import pytest
 
 from sparsevid import BlitzProcessor, Settings
-from sparsevid.recipes.config import PRESETS, read_config
+from sparsevid.recipes.config import read_config
 from sparsevid.recipes.lora import parse_lora
 from sparsevid.recipes.options import Generation
+from sparsevid.recipes.presets import PRESETS
 from sparsevid.recipes.published import with_published_values
 from sparsevid.recipes.text_files import read_prompts
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..recipes.cache import Cache
-from ..recipes.config import PRESETS, find_file
 from ..recipes.options import GENERATION_NAMES, Generation, format_value, parse_value
+from ..recipes.presets import PRESETS, find_file
 from ..recipes.text_files import read_prompts
 from ..recipes.yaml_files import reading_yaml
 from ..settings import AIMS, SETTING_NAMES, Settings, changed_settings, check_choice, overlaid

@@ -17,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..ops.devices import synchronized_clock
-from ..recipes.config import preset_names, read_config
+from ..recipes.config import read_config
 from ..recipes.options import Generation, split_values
+from ..recipes.presets import preset_names
 from ..settings import Settings
 from ..video.attachment import attention_modules
 from ..video.enable import disable, enable

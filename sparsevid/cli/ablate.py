@@ -68,7 +68,7 @@ def _read_sweep(arguments: argparse.Namespace) -> "Sweep":
 
     flags = parse_values(given_texts(arguments, (*FIXED_NAMES, "seeds")))
     config = configured_values(arguments, flags)
-    flags |= given_texts(arguments, SWEPT_NAMES)
+    flags = {name: config[name] for name in flags} | given_texts(arguments, SWEPT_NAMES)
     flags |= {"prompts": read_prompts(arguments.prompts)} if arguments.prompts else {}
     sweep = read_sweep(arguments.sweep or ("video" if "model" in config else "demo"), config, flags)
     sweep = dataclasses.replace(sweep, generation=with_demo_defaults(sweep.generation))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..recipes.options import GENERATION_NAMES, JOB_NAMES, parse_values
+from ..recipes.presets import PRESETS, find_file, preset_names
 from ..settings import SETTING_NAMES, overlaid
 
 _HELP = {
@@ -63,8 +64,6 @@ def add_flags(parser: argparse.ArgumentParser, title: str, names: Iterable[str],
 
 
 def add_config_flag(parser: argparse.ArgumentParser) -> None:
-    from ..recipes.config import preset_names
-
     presets = ", ".join(preset_names())
     parser.add_argument("--config", metavar="FILE", help=f"a YAML file, or one of the presets {presets}")
 
@@ -79,19 +78,24 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def configured_values(arguments: argparse.Namespace, flags: dict[str, Any] | None = None) -> dict[str, Any]:
     """`--config`'s values, with the flags over them."""
-    from ..recipes.config import PRESETS, find_file, read_config
+    from ..recipes.config import read_config
 
     flags = given_values(arguments) if flags is None else flags
     config = read_config(arguments.config) if arguments.config else {}
-    if "seed" in flags and "seeds" in flags:
-        raise ValueError("give --seed or --seeds, not both")
+    for first, second in (("seed", "seeds"), ("steps", "sigmas")):
+        if first in flags and second in flags:
+            raise ValueError(f"give --{first} or --{second}, not both")
     for flag, replaced in (("seed", "seeds"), ("steps", "sigmas"), ("sigmas", "flow_shift")):
         if flag in flags:
             config.pop(replaced, None)
-    # A preset's size is no reason to squash the user's picture.
-    if flags.keys() & {"image", "video"} and "height" in config and find_file(arguments.config).parent == PRESETS:
-        config["area"] = config.pop("height") * config.pop("width")
-    return overlaid(config, flags)
+    values = overlaid(config, flags)
+    if arguments.config and find_file(arguments.config).parent == PRESETS:
+        if flags.keys() & {"image", "video"} and "height" in config:  # no reason to squash the user's picture
+            values = {name: value for name, value in values.items() if name in flags or name not in ("height", "width")}
+            values.setdefault("area", config["height"] * config["width"])
+        if "lora" in flags:  # a few-step preset is nothing without its own
+            values["lora"] = (*config.get("lora", ()), *flags["lora"])
+    return values
 
 
 def quieten_libraries(demo: bool) -> None:

@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     }
     places = [find_place(job.wanted_path, job.recipe, **rules) for job in jobs]
     device = find_device(generation.device)
+    if arguments.ulysses > 1 and generation.cache and generation.cache.name == "first-block":
+        raise ValueError("first-block lets each process skip other steps, which would hang --ulysses: use taylorseer")
 
     # Imported last, so that the mistakes above are reported at once.
     from ..generation import distributed

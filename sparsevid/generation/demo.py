@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from ..recipes.config import PRESETS, read_config
+from ..recipes.config import read_config
 from ..recipes.options import GENERATION_NAMES, Generation
+from ..recipes.presets import PRESETS
 
 DEMO_MODEL = Path(__file__).parent.parent / "demo_model"
 

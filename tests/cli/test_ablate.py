@@ -16,7 +16,7 @@ from sparsevid.ablation.sweep import read_sweep
 from sparsevid.generation import quality
 from sparsevid.generation.demo import DEMO_MODEL
 from sparsevid.generation.renderer import DENSE, Renderer
-from sparsevid.recipes.config import PRESETS
+from sparsevid.recipes.presets import PRESETS
 from tests.support.exact import randn
 
 HOSTILE = "=1+1 <script>alert('red')</script> ../{{ 7*7 }}"

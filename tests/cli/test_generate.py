@@ -82,6 +82,8 @@ def test_an_option_changes_the_video_and_the_default_name_gives_way(sparsevid_co
         (["red", "--video", "taken.mp4"], "does not take --video"),
         (["red", "--attention-backend", "flesh"], "did you mean 'flash'"),
         (["red", "--attention-backend", "sage"], "sageattention"),
+        (["red", "--ulysses", "2", "--cache", "first-block"], "use taylorseer"),
+        (["red", "--steps", "3", "--sigmas", "1,0.5"], "not both"),
         (["red", "--seed", "1", "--seeds", "2,3"], "not both"),
         (["red", "--ulysses", "2"], "torchrun"),
         (["--prompts", "missing.txt"], "missing.txt: No such file"),
@@ -123,6 +125,7 @@ def test_a_wan_folder_with_an_image_and_a_lora(sparsevid_command):
 def test_ulysses_writes_once_what_one_process_writes(sparsevid_command, tmp_path):
     # The pooled ranking gives every head the same budget, so that the ranks' masks are those of one process.
     arguments = ["generate", "a red circle", *map(str, QUICK), "--order", "tiles", "--ranking", "pooled"]
+    arguments += ["--steps", "8", "--cache", "taylorseer:3"]
     sparsevid_command(*arguments, "-o", "one.mp4")
     result = torchrun("-m", "sparsevid", *arguments, "--ulysses", "2", "--device", "cpu", "-o", tmp_path / "two.mp4")
     assert result.stdout.count("Wrote") == 1, result.stderr

@@ -10,8 +10,9 @@ import torch
 from sparsevid import Settings
 from sparsevid.bench import architectures
 from sparsevid.bench.projection import Sample, count_presets
-from sparsevid.recipes.config import preset_names, read_config
+from sparsevid.recipes.config import read_config
 from sparsevid.recipes.options import split_values
+from sparsevid.recipes.presets import preset_names
 
 
 def test_the_counts_agree_with_the_models_published_shapes():

@@ -1,5 +1,6 @@
 """`sparsevid generate` with the options of real recipes, and the recipe that it saves."""
 
+import argparse
 import functools
 import json
 import resource
@@ -14,6 +15,7 @@ import yaml
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from peft import LoraConfig, get_peft_model_state_dict
 
+from sparsevid.cli.flags import configured_values
 from sparsevid.generation.clip import Clip
 from sparsevid.generation.inputs import read_image
 from sparsevid.generation.renderer import DENSE, Renderer
@@ -204,3 +206,8 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, name, monkeypatch):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (tmp_path / name).read_bytes() == good
+
+
+def test_a_lora_comes_on_top_of_a_presets_own():
+    values = configured_values(argparse.Namespace(config="wan2.2-lightning", lora=["style:0.5"]))
+    assert [(lora.scale, lora.expert) for lora in values["lora"]] == [(1, "high"), (1, "low"), (0.5, None)]
