@@ -42,7 +42,8 @@ class Sample:
         self.steps = generation.steps
         self.grid = self.architecture.grid(generation.frames, generation.height, generation.width)
         lengths = {key: 1 for key, _ in self.architecture.stacks.values()}
-        model_class = getattr(diffusers, self.architecture.transformer + "Transformer3DModel")
+        if (model_class := _class_of(self.architecture)) is None:
+            raise ValueError(f"{generation.model} needs a newer diffusers than {diffusers.__version__}")
         with torch.random.fork_rng([]), torch.device("meta" if device.type == "meta" else "cpu"):
             torch.manual_seed(0)
             self.model = model_class(**self.architecture.config, **lengths).eval().to(device).type(dtype)
@@ -125,10 +126,14 @@ def count_presets() -> list[dict[str, Any]]:
     return rows
 
 
+def _class_of(architecture: Architecture) -> Any:
+    return getattr(diffusers, architecture.transformer + "Transformer3DModel", None)
+
+
 def _presets() -> Iterator[tuple[str, Settings, Generation]]:
     for name in preset_names():
         settings, generation = split_values(read_config(name))
-        if generation.model and not name.endswith("-fast"):
+        if generation.model and not name.endswith("-fast") and _class_of(architecture_of(generation.model)):
             yield name, settings, generation
 
 

@@ -82,9 +82,10 @@ def configured_values(arguments: argparse.Namespace, flags: dict[str, Any] | Non
 
     flags = given_values(arguments) if flags is None else flags
     config = read_config(arguments.config) if arguments.config else {}
-    for first, second in (("seed", "seeds"), ("steps", "sigmas")):
-        if first in flags and second in flags:
-            raise ValueError(f"give --{first} or --{second}, not both")
+    if "seed" in flags and "seeds" in flags:
+        raise ValueError("give --seed or --seeds, not both")
+    if "sigmas" in flags and flags.get("steps", len(flags["sigmas"])) != len(flags["sigmas"]):
+        raise ValueError(f"--sigmas gives {len(flags['sigmas'])} steps, and --steps {flags['steps']}")
     for flag, replaced in (("seed", "seeds"), ("steps", "sigmas"), ("sigmas", "flow_shift")):
         if flag in flags:
             config.pop(replaced, None)

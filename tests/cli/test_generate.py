@@ -83,7 +83,7 @@ def test_an_option_changes_the_video_and_the_default_name_gives_way(sparsevid_co
         (["red", "--attention-backend", "flesh"], "did you mean 'flash'"),
         (["red", "--attention-backend", "sage"], "sageattention"),
         (["red", "--ulysses", "2", "--cache", "first-block"], "use taylorseer"),
-        (["red", "--steps", "3", "--sigmas", "1,0.5"], "not both"),
+        (["red", "--steps", "3", "--sigmas", "1,0.5"], "--sigmas gives 2 steps"),
         (["red", "--seed", "1", "--seeds", "2,3"], "not both"),
         (["red", "--ulysses", "2"], "torchrun"),
         (["--prompts", "missing.txt"], "missing.txt: No such file"),
