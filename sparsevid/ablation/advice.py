@@ -22,16 +22,16 @@ def advise(results: Results, min_psnr: float) -> Advice:
         cached = outcome.variant.cache is not None and min(outcome.values("attention_calls")) < dense_calls
         return cached or min(outcome.values("density")) < 1
 
-    left = [outcome for outcome in results.outcomes if outcome.runs and not outcome.failed]
-    if not left:
+    complete = [outcome for outcome in results.outcomes if outcome.runs and not outcome.failed]
+    if not complete:
         return Advice(None, "No recommendation: every setting has a failed run.")
-    if not any(map(skipped_work, left)):
-        reasons = ", ".join(dict.fromkeys(reason for outcome in left for reason in outcome.dense_reasons))
+    skipping = list(filter(skipped_work, complete))
+    if not skipping:
+        reasons = ", ".join(dict.fromkeys(reason for outcome in complete for reason in outcome.dense_reasons))
         return Advice(None, f"No recommendation: no setting ran sparse or cached ({reasons or 'nothing was skipped'}).")
-    left = list(filter(skipped_work, left))
-    good = [outcome for outcome in left if outcome.point[1] >= min_psnr]
+    good = [outcome for outcome in skipping if outcome.point[1] >= min_psnr]
     if not good:
-        nearest = max(outcome.point[1] for outcome in left)
+        nearest = max(outcome.point[1] for outcome in skipping)
         return Advice(None, f"No setting reaches {min_psnr:g} dB in its worst video; the best has {nearest:.1f}.")
     fast = [outcome for outcome in good if outcome.point[0] - (outcome.spread or 0) > 1]
     if not fast:

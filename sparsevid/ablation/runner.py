@@ -94,9 +94,13 @@ class Runner:
         if dense is None:
             self.store.save_frames(identifier, clip.frames)
         elif variant:
-            measures = {name: getattr(quality, name) for name in ("psnr", "ssim", "flicker")}
-            measures |= {"perceptual": self.perceptual} if self.perceptual else {}
-            run.metrics |= {name: measure(dense, clip.frames) for name, measure in measures.items()}
+            measures = {
+                "psnr": quality.psnr,
+                "ssim": quality.ssim,
+                "flicker": quality.flicker,
+                "perceptual": self.perceptual,
+            }
+            run.metrics |= {name: measure(dense, clip.frames) for name, measure in measures.items() if measure}
             Clip(_preview(dense, clip.frames), clip.fps).save(self.store.video(identifier, ".preview.mp4"))
 
     def _render(self, renderer: Renderer, run: Run, variant: Variant | None) -> Clip:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 from torch.fx.experimental import _config as meta_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,6 +19,7 @@ from ..ops.devices import synchronized_clock
 from ..recipes.config import read_config
 from ..recipes.options import Generation, split_values
 from ..recipes.presets import preset_names
+from ..routing.decision import is_warm_up
 from ..settings import Settings
 from ..video.attachment import attention_modules
 from ..video.enable import disable, enable
@@ -67,11 +67,10 @@ class Sample:
             return costs | {"": meter() - start - sum(costs.values())}
 
     def dense_steps(self, settings: Settings) -> int:
-        threshold = model_of(type(self.model)).dense_above if settings.dense_above == "auto" else settings.dense_above
-        threshold = threshold(self.model.config) if callable(threshold) else threshold
+        dense_above = model_of(type(self.model)).dense_above_for(self.model.config)
         shift = self.generation.flow_shift or self.architecture.shift
-        noise = np.array(self.generation.sigmas or self.architecture.noise(self.steps, shift))
-        return int((noise > threshold + 1e-6).sum())
+        levels = self.generation.sigmas or self.architecture.noise(self.steps, shift).tolist()
+        return sum(is_warm_up(settings, noise, dense_above) for noise in levels)
 
     def projected(self, stock: Costs, sparse: Costs, settings: Settings) -> float:
         """The speed-up of all the steps, with the warm-up and the leading layers dense."""

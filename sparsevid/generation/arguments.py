@@ -93,7 +93,9 @@ def _keep_the_inputs_shape(
     """Pipelines stretch a picture to their size. So unless both sides are given, the size follows the picture."""
     if "reference_images" in parameters or "pose_video" in parameters:  # these fit their pictures themselves
         return
-    picture = arguments["video"][0] if "video" in arguments else generation.image and read_image(generation.image)
+    picture = arguments["video"][0] if "video" in arguments else arguments.get("image")
+    if picture is None and generation.image:  # EasyAnimate's is not among the arguments
+        picture = read_image(generation.image)
     defaults = [_or_default(side, {}, parameters) for side in _SIDES]
     if picture and all(defaults):
         area = generation.area or defaults[0] * defaults[1]

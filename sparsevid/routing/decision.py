@@ -32,19 +32,23 @@ def decide(settings: Settings, call: Call, models_dense_above: float) -> list[Ro
         return [Route(Reason.NO_KERNEL, length) for length in lengths]
 
     min_tokens = backend.min_tokens if settings.min_tokens == "auto" else settings.min_tokens
-    dense_above = models_dense_above if settings.dense_above == "auto" else settings.dense_above
     routes = []
     for sample, length in zip(call.samples, lengths, strict=True):
         # Planned on dense steps too, so that a bad frame fails at once and not after the warm-up.
         way: Plan | Reason = make_plan(settings, backend, sample.grid, (sample.leading_given, sample.trailing_given))
         if math.prod(sample.grid) < min_tokens:
             way = Reason.SHORT
-        elif sample.noise > dense_above + _NOISE_MARGIN:
+        elif is_warm_up(settings, sample.noise, models_dense_above):
             way = Reason.WARM_UP
         elif call.layer < settings.dense_layers:
             way = Reason.EARLY_LAYER
         routes.append(Route(way, length))
     return routes
+
+
+def is_warm_up(settings: Settings, noise: float, models_dense_above: float) -> bool:
+    dense_above = models_dense_above if settings.dense_above == "auto" else settings.dense_above
+    return noise > dense_above + _NOISE_MARGIN
 
 
 def _layout_fits(call: Call) -> bool:

@@ -32,3 +32,6 @@ class VideoModel:
     squares_padding_mask: bool = False
     shards_video_only: bool = False
     side_branch: str | None = None
+
+    def dense_above_for(self, config: Config) -> float:
+        return self.dense_above(config) if callable(self.dense_above) else self.dense_above

@@ -80,8 +80,7 @@ class Runtime:
         scale: float | None,
         dense_backend: str,
     ) -> Tensor:
-        threshold = self.model.dense_above
-        dense_above = threshold(self.transformer().config) if callable(threshold) else threshold
+        dense_above = self.model.dense_above_for(self.transformer().config)
         dense = functools.partial(attend_densely, scale=scale, backend=dense_backend)
 
         def route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
