@@ -1,4 +1,4 @@
-"""Training-free block-sparse attention for diffusers' video models."""
+"""Training-free block-sparse attention for video models."""
 
 import contextlib
 import importlib
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import masks, ops
 from .attention import sparse_attention
+from .masks.layout import Video
+from .routing.function import SparseAttention
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ __version__ = "0.2.0"
 __all__ = [
     "BlitzProcessor",
     "Settings",
+    "SparseAttention",
+    "Video",
     "VideoModel",
     "disable",
     "enable",

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .masks.frame import Frame, Grid
+from .masks.frame import Frame
+from .masks.layout import Grid, Layout, Video
 from .masks.moments import sample_moments
 from .masks.order import order_tokens
 from .masks.plan import Plan
@@ -14,6 +15,7 @@ from .masks.probes import probe_tokens, relative_error
 from .masks.runs import Runs, describe_runs
 from .masks.scores import error_scores, pooled_scores
 from .masks.select import best_in_each_row, best_overall
+from .masks.split import Split
 from .masks.tolerance import budget_for
 from .masks.trial import Keys
 from .ops.autocast import without_autocast
@@ -36,42 +38,43 @@ class Report(NamedTuple):
     frame: Frame  # of that mask
 
 
-def attend_sample(plan: Plan, q: Tensor, k: Tensor, v: Tensor, start: int, scale: float, out: Tensor) -> Report | None:
-    """Fill `out` for one sample, [heads, tokens, dim], whose video begins at `start`.
+def attend_sample(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor | None = None
+) -> Report | None:
+    """Fill `out` for one sample, [heads, tokens, dim]. The queries may lack exact tokens that the keys start with.
 
+    `lse`, if given, gets the log-sum-exp of the video's queries.
     Returns None, and leaves `out` to a dense kernel, if the plan's tolerance needs nearly every block.
     """
-    video = slice(start, start + math.prod(plan.grid))
     with without_autocast(q.device):
         # Split.
-        text_q, text_k, text_v = (torch.cat([x[:, : video.start], x[:, video.stop :]], 1)[None] for x in (q, k, v))
-        text = KeysValues(text_k, text_v) if text_q.shape[2] else None
-        video_q, video_k, video_v = q[:, video], k[:, video], v[:, video]
+        by_key, by_query = Split(plan.layout, k.shape[1]), Split(plan.layout, q.shape[1], k.shape[1] - q.shape[1])
+        video_q, video_k, video_v, video_out = by_query.video(q), by_key.video(k), by_key.video(v), by_query.video(out)
+        has_text = video_k.shape[1] < k.shape[1]
+        text = KeysValues(by_key.exact(k)[None], by_key.exact(v)[None]) if has_text else None
         # Order.
         moments, stages = sample_moments(video_q, video_k), plan.backend.stages
         q_order, k_order = order_tokens(plan, video_q, video_k, moments)
         runs = describe_runs(stages, video_k, video_v, k_order, moments, plan.run, scale, dropped=not plan.has_tail)
         keys = Keys(video_k, video_v, k_order, text, runs.tail if plan.has_tail else None, plan.block_shape, scale)
         # Select, attend and merge.
-        if (done := _attend_rows(plan, video_q, q_order, keys, runs, out[:, video])) is None:
+        if (done := _attend_rows(plan, video_q, q_order, keys, runs, video_out, lse)) is None:
             return None
-        density, mask, frame = done
-        error = _attend_exactly(plan.backend, text_q[0], probe_tokens(q_order) + start, (q, k, v), video, scale, out)
-        return Report(density, error, mask, frame)
+        (density, mask, frame), probes = done, probe_tokens(q_order)
+        text_out, at_probes = _attend_exactly(plan.backend, (by_query.exact(q), take(video_q, probes)), k, v, scale)
+        by_query.put_video(video_out, out)
+        by_query.put_exact(text_out, out)
+        return Report(density, relative_error(take(video_out, probes), at_probes), mask, frame)
 
 
-def _attend_exactly(
-    backend: Backend, text_q: Tensor, probes: Tensor, qkv: tuple[Tensor, ...], video: slice, scale: float, out: Tensor
-) -> Tensor:
-    """Fills in the text queries, and returns the error that `out` has at the `probes`, in one pass over the keys."""
-    (q, k, v), after = qkv, text_q.shape[1] - video.start
-    exact = backend.dense(torch.cat([text_q, take(q, probes)], 1)[None], k[None], v[None], scale)[0]
-    out[:, : video.start], out[:, video.stop :], at_probes = exact.split([video.start, after, probes.shape[1]], 1)
-    return relative_error(take(out, probes), at_probes)
+def _attend_exactly(backend: Backend, groups: tuple[Tensor, ...], k: Tensor, v: Tensor, scale: float) -> list[Tensor]:
+    """Each group of queries, in one pass over the keys."""
+    out = backend.dense(torch.cat(groups, 1)[None], k[None], v[None], scale)[0]
+    return out.split([group.shape[1] for group in groups], 1)
 
 
 def _attend_rows(
-    plan: Plan, q: Tensor, q_order: Tensor, keys: Keys, runs: Runs, out: Tensor
+    plan: Plan, q: Tensor, q_order: Tensor, keys: Keys, runs: Runs, out: Tensor, lse: Tensor | None
 ) -> tuple[float, Tensor, Frame] | None:
     """In chunks of every nth row. Each is a fair sample of the rows, so each can share out its own budget."""
     budget, backend, block_q = plan.budget, plan.backend, plan.block_shape[0]
@@ -96,7 +99,11 @@ def _attend_rows(
             mask, frame = kept[0], spent.frame
         # Attend to the kept blocks, the text and the tail, which the back end merges by log-sum-exp.
         tensors = q[None], keys.k[None], keys.v[None], backend.stages.sabi(kept[None])
-        backend.attend_ordered(Problem(*tensors, plan.block_shape, keys.scale, keys.text, keys.tail), orders, out)
+        problem = Problem(*tensors, plan.block_shape, keys.scale, keys.text, keys.tail)
+        rows_lse = backend.attend_ordered(problem, orders, out)
+        if lse is not None:
+            lse.scatter_(1, orders.q.long(), torch.cat(rows_lse))
+        del problem, rows_lse
     return kept_rows / budget.rows, mask, frame
 
 
@@ -151,15 +158,15 @@ def sparse_attention(
     if not are_counts(conditioning, 2):
         raise ValueError(f"conditioning must be two counts of latent frames, not {conditioning!r}")
     if schedule := settings.keys() & SCHEDULE_NAMES:
-        raise ValueError(f"{min(schedule)} applies to BlitzProcessor only: sparse_attention has no schedule")
+        raise ValueError(f"{min(schedule)} needs BlitzProcessor or SparseAttention: sparse_attention has no schedule")
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         raise ValueError("sparse_attention has no backward pass: call it under torch.no_grad()")
     chosen = Settings().updated({"sparsity": sparsity, "tolerance": tolerance, "frame": frame, **settings})
     backend, scale = backend_for(chosen, q), q.shape[3] ** -0.5 if scale is None else scale
-    plan = backend and make_plan(chosen, backend, (grid[0], grid[1], grid[2]), conditioning)
+    plan = backend and make_plan(chosen, backend, Layout(video_start, Video(*grid, (conditioning[0], conditioning[1]))))
     out = torch.empty_like(q)
     for i in range(len(q)):
-        if not (plan and attend_sample(plan, q[i], k[i], v[i], video_start, scale, out[i])):
+        if not (plan and attend_sample(plan, q[i], k[i], v[i], scale, out[i])):
             with without_autocast(q.device):
                 out[i] = torch_sdpa(q[i, None], k[i, None], v[i, None], scale=scale)[0]
     return out

@@ -1,13 +1,13 @@
 """Settles every "auto" for one sequence, and so makes its plan."""
 
-import math
 import warnings
 from fractions import Fraction
 
 from torch import Tensor
 
 from .masks.budget import check_frame_fits, kept_share, plan_budget
-from .masks.frame import Frame, Grid, auto_frame
+from .masks.frame import Frame, frame_for
+from .masks.layout import Layout
 from .masks.plan import Plan
 from .ops.backend import Backend
 from .ops.out_of_memory import is_out_of_memory
@@ -32,18 +32,19 @@ def backend_for(settings: Settings, q: Tensor) -> Backend | None:
     return None
 
 
-def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tuple[int, int]) -> Plan:
-    """Raises ValueError if an explicit frame is over budget on this grid."""
-    tokens = math.prod(grid)
+def make_plan(settings: Settings, backend: Backend, layout: Layout) -> Plan:
+    """Raises ValueError if an explicit frame is over budget for these videos."""
+    layout = layout.with_inner_given_exact()
+    tokens = layout.video_tokens
     block_shape = (
         _auto_block_shape(settings, backend, tokens) if settings.block_shape == "auto" else settings.block_shape
     )
     if tokens > (limit := min(MAX_TOKENS, MAX_COLUMNS * block_shape[1])):
-        raise ValueError(f"grid {grid} has {tokens} tokens; the limit at blocks of {block_shape[1]} keys is {limit}")
+        raise ValueError(f"the video has {tokens} tokens; the limit at blocks of {block_shape[1]} keys is {limit}")
     rows, columns = (block_count(tokens, block) for block in block_shape)
     share = Fraction(0) if settings.sparsity is None else kept_share(settings.sparsity)
     if settings.frame == "auto":
-        frame = auto_frame(grid, block_shape, conditioning, share)
+        frame = frame_for(layout, block_shape, share)
     else:
         # Unless the user chose the blocks, a frame holds the same keys on a CPU as on a GPU.
         unit = max(block_shape[1], WIDE_BLOCK) if settings.block_shape == "auto" else block_shape[1]
@@ -52,7 +53,7 @@ def make_plan(settings: Settings, backend: Backend, grid: Grid, conditioning: tu
         frame = Frame(*settings.frame).in_narrower_columns(tokens, unit, block_shape[1])
     return Plan(
         backend=backend,
-        grid=grid,
+        layout=layout,
         block_shape=block_shape,
         budget=plan_budget(rows, columns, share, frame, elastic=settings.frame == "auto"),
         tolerance=settings.tolerance,

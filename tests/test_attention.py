@@ -132,7 +132,7 @@ def test_without_a_kernel_it_is_dense_and_says_so(fresh_registry):
         ({"sparsity": None, "tolerance": 0.05, "ranking": "pooled"}, "needs ranking 'error'"),
         ({"frame": (4, 4, 0, 0)}, "forces"),
         ({"oder": "tiles"}, "did you mean 'order'"),
-        ({"dense_layers": 2}, "BlitzProcessor only"),
+        ({"dense_layers": 2}, "has no schedule"),
     ],
 )
 def test_bad_arguments(change, cause):

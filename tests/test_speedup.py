@@ -7,17 +7,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparsevid import Settings
+from sparsevid import Settings, Video
+from sparsevid.masks.layout import Layout
 from sparsevid.routing import router as route
 from sparsevid.routing import timings
-from sparsevid.routing.call import SampleLayout
+from sparsevid.routing.call import Sample
 from sparsevid.routing.stats import Stats
 from tests.support.exact import randn
 
 
 def call_of(layer, batch=1, frames=2, side=8, device="cpu", dtype=torch.float32):
     q = randn(batch, 2, frames * side * side, 64, dtype=dtype).to(device)
-    return route.Call(q, q, q, None, 0.125, layer, [SampleLayout(frames, side, side, 0, -1, 0, 0, 0.0)] * batch)
+    return route.Call(q, q, q, None, 0.125, layer, [Sample(Layout(Video(frames, side, side)), 0.0)] * batch)
 
 
 @pytest.fixture

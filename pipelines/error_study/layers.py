@@ -13,7 +13,7 @@ from transformers import AutoModel
 from sparsevid.footage import vjepa
 from sparsevid.footage.frames import read_pixels
 from sparsevid.generation.quality import PERCEPTUAL_MODEL
-from sparsevid.masks.frame import Grid
+from sparsevid.masks.layout import Grid
 
 DINO_GRID, DINO_PATCH = (8, 24, 40), 14
 DINO_FRAMES = slice(10, 34, 3)

@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from sparsevid import Settings
 from sparsevid.attention import _attend_exactly, attend_sample
 from sparsevid.bench.timing import time_interleaved
+from sparsevid.masks.layout import Layout, Video
 from sparsevid.masks.tolerance import budget_for
 from sparsevid.plan import backend_for, make_plan
 
@@ -60,7 +61,8 @@ def outcomes(layers: list[Layer], settings: Settings) -> np.ndarray:
         backend, out = backend_for(settings, layer.q), torch.empty_like(layer.q)
         assert backend is not None, "the C++ kernel was not built"
         q, k, v = (x[0] for x in layer[:3])
-        report = attend_sample(make_plan(settings, backend, layer.grid, (0, 0)), q, k, v, 0, q.shape[2] ** -0.5, out[0])
+        plan = make_plan(settings, backend, Layout(Video(*layer.grid)))
+        report = attend_sample(plan, q, k, v, q.shape[2] ** -0.5, out[0])
         found.append((layer.error(out), float(report.error), report.density) if report else (0.0, 0.0, 1.0))
     return np.array(found).T
 

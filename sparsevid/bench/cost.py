@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..attention import attend_sample
-from ..masks.frame import Grid
+from ..masks.layout import Grid, Layout, Video
 from ..ops.backend import Backend
 from ..ops.blitz import BlitzBackend
 from ..ops.problem import BlockShape
@@ -91,13 +91,13 @@ def trace_call(backend_name: str, shape: Shape) -> Trace:
     trace, tokens = Trace(), math.prod(shape.grid) + shape.text
     precision = "int8" if backend_name.endswith("int8") else "full"
     backend: Backend = _TracedBlitz(trace) if backend_name == "blitz" else _TracedTriton(trace, precision)
-    plan = make_plan(Settings(), backend, shape.grid, (0, 0))
+    plan = make_plan(Settings(), backend, Layout(Video(*shape.grid)))
     # Tokens before heads, as models lay them out.
     q, k, v = torch.empty(3, tokens, shape.heads, DIM, dtype=torch.bfloat16, device="meta").transpose(1, 2)
     with trace:
         for _ in range(2):
             trace.launches = trace.moved_bytes = 0
-            attend_sample(plan, q, k, v, 0, DIM**-0.5, torch.empty_like(q))
+            attend_sample(plan, q, k, v, DIM**-0.5, torch.empty_like(q))
     return trace
 
 

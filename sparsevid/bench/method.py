@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..attention import sparse_attention
-from ..masks.frame import Frame, Grid
+from ..masks.frame import Frame
+from ..masks.layout import Grid
 from .baselines import dense_kernels, sol_attn
 from .kernel import kernel_work
 from .timing import Work, time_interleaved

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..masks.layout import Layout, Video
 from ..ops.devices import synchronized_clock
-from ..routing.call import Call, SampleLayout
+from ..routing.call import Call, Sample
 from ..routing.router import Observation, Router
 from ..routing.stats import Stats
 from ..settings import Settings
@@ -35,10 +36,10 @@ def run_pass(encoder: Any, pixels: Tensor, settings: Settings, label: str) -> Pa
             print(f"{label}: layer {len(layer_seconds)} of {len(encoder.layer)}  ", end="\r", file=sys.stderr)
 
     router = Router(settings.updated(NO_SCHEDULE), observer=observe)
-    layout = SampleLayout(*grid_of(pixels), video_start=0, text_length=-1, leading_given=0, trailing_given=0, noise=0)
+    sample = Sample(Layout(Video(*grid_of(pixels))), noise=0)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        call = Call(q, k, v, None, q.shape[3] ** -0.5, len(layer_seconds), [layout])
+        call = Call(q, k, v, None, q.shape[3] ** -0.5, len(layer_seconds), [sample])
         return router.attend(call, 1, torch.nn.functional.scaled_dot_product_attention)
 
     start = synchronized_clock(pixels.device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..masks.frame import Grid
+from ..masks.layout import Grid
 from .frames import read_pixels
 
 MODEL = "facebook/vjepa2-vitl-fpc64-256"

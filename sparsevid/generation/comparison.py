@@ -61,7 +61,7 @@ def _timed(
     calls: list[tuple[float, int]] = []
 
     def observe(seen: Observation) -> None:
-        calls.append((seen.seconds, math.prod(seen.call.samples[0].grid) if seen.call.samples else 0))
+        calls.append((seen.seconds, seen.call.samples[0].layout.video_tokens if seen.call.samples else 0))
 
     renderer.warm_up(prompt, settings)
     renderer.use(settings, cache, observe)

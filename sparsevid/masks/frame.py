@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from ..ops.problem import BlockShape
 from ..ops.sabi import block_count
-
-Grid = tuple[int, int, int]
+from .layout import Grid, Layout, Video
 
 
 class Frame(NamedTuple):
@@ -46,11 +45,16 @@ def auto_frame(
         share: Of the blocks that are kept. If given, the first frame's columns go only as far as the frame fits in a
             quarter of that.
     """
-    frames, per_frame = grid[0], grid[1] * grid[2]
-    if frames == 1:
+    return frame_for(Layout(Video(*grid, conditioning)), block_shape, share)
+
+
+def frame_for(layout: Layout, block_shape: BlockShape, share: Fraction | None) -> Frame:
+    """`auto_frame` for several videos, taken as one."""
+    (block_q, block_kv), tokens, first, last = block_shape, layout.video_tokens, layout.videos[0], layout.videos[-1]
+    if tokens == first.frame_tokens:
         return Frame()
-    (block_q, block_kv), tokens = block_shape, frames * per_frame
-    leading, trailing = (min(count, frames) * per_frame for count in conditioning)
+    leading = min(first.given[0], first.frames) * first.frame_tokens
+    trailing = min(last.given[1], last.frames) * last.frame_tokens
 
     def trailing_blocks(block: int) -> int:
         return block_count(tokens, block) - (tokens - trailing) // block if trailing else 0
@@ -58,7 +62,7 @@ def auto_frame(
     rows, columns = block_count(tokens, block_q), block_count(tokens, block_kv)
     left, top = block_count(leading, block_kv), block_count(leading, block_q)
     given = Frame(left, trailing_blocks(block_kv), top, trailing_blocks(block_q)).fitted(rows, columns)
-    sink = block_count(per_frame, block_kv)
+    sink = block_count(first.frame_tokens, block_kv)
     if share is not None:
         room = rows * columns * share / 4 - given.blocks(rows, columns)
         sink = min(sink, given.left + math.floor(room / max(rows - given.top - given.bottom, 1)))

@@ -9,7 +9,7 @@ from ..ops.halving import halving_order, widest_axis
 from ..ops.parts import Span
 from ..ops.problem import Orders
 from .features import content_features
-from .frame import Grid
+from .layout import Video
 from .moments import Moments
 from .plan import Plan
 
@@ -27,13 +27,13 @@ def order_tokens(plan: Plan, q: Tensor, k: Tensor, moments: Moments) -> Orders:
         stages = plan.backend.stages
         both = stages.content_order(content_features(stages, q, k, moments), spans)
     else:
-        both = _tile_order(plan.grid, spans if plan.order == "tiles" else (), q.device).expand(heads, -1)
+        both = _tile_order(plan.layout.videos, spans if plan.order == "tiles" else (), q.device).expand(heads, -1)
     return Orders(both[:, :tokens], both[:, tokens:] - tokens)
 
 
 @functools.lru_cache(maxsize=8)
-def _tile_order(grid: Grid, spans: tuple[Span, ...], device: torch.device) -> Tensor:
-    """Halving the tokens' coordinates gives near-cubic tiles on any grid."""
-    axes = (torch.arange(size, dtype=torch.float32, device="cpu") for size in grid)
-    coordinates = torch.cartesian_prod(*axes).repeat(1, 2, 1)
+def _tile_order(videos: tuple[Video, ...], spans: tuple[Span, ...], device: torch.device) -> Tensor:
+    """Halving the tokens' coordinates gives near-cubic tiles on any grid. Several videos lie on each other."""
+    axes = ([torch.arange(size, dtype=torch.float32, device="cpu") for size in video.grid] for video in videos)
+    coordinates = torch.cat([torch.cartesian_prod(*each) for each in axes]).repeat(1, 2, 1)
     return halving_order(coordinates, spans, widest_axis).to(device)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from ..ops.backend import Backend
 from ..ops.problem import BlockShape
 from .budget import Budget
-from .frame import Grid
+from .layout import Layout
 
 
 @dataclass(frozen=True)
 class Plan:
     backend: Backend
-    grid: Grid
+    layout: Layout
     block_shape: BlockShape
     budget: Budget  # with a tolerance, the least that a call may keep
     tolerance: float | None

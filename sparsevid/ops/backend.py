@@ -46,17 +46,21 @@ class Backend(ABC):
     def attend(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """`out` in the queries' dtype, and `lse` in fp32."""
 
-    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> None:
+    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> list[Tensor]:
         """The same for one sample whose `sabi` and tail count tokens in `orders`.
 
-        Each result goes to its query's own place in `out`, a strided [heads, queries, dim].
+        Each result goes to its query's own place in `out`, a strided [heads, queries, dim]. Returns `lse` in the order
+        of the rows, for one group of heads after the other.
         """
+        lses = []
         for heads in head_groups(problem.k[0]):
             part, q_order, k_order = problem.of_heads(heads), orders.q[heads], orders.k[heads]
             q, k, v = take(part.q[0], q_order), take(part.k[0], k_order), take(part.v[0], k_order)
-            attended = self.attend(dataclasses.replace(part, q=q[None], k=k[None], v=v[None]))[0]
+            attended, lse = self.attend(dataclasses.replace(part, q=q[None], k=k[None], v=v[None]))
+            lses.append(lse[0])
             put_back(attended[0], q_order, out[heads])
             del q, k, v, attended  # before the next heads' copies are made
+        return lses
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Plain attention, for the text queries."""

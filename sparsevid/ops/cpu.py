@@ -88,16 +88,18 @@ class CpuBackend(Backend):
         lse = self._attend(problem, None, out)
         return saturated(out, problem.q.dtype), lse
 
-    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> None:
+    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> list[Tensor]:
         """The kernel follows the queries' order itself. Keys are read many times, so they are copied into theirs."""
         if out.dtype != torch.float32 or out.stride(2) != 1:
             return super().attend_ordered(problem, orders, out)
+        lses = []
         for heads in head_groups(problem.k[0]):
             part = problem.of_heads(heads)
             part = dataclasses.replace(
                 part, k=take(part.k[0], orders.k[heads])[None], v=take(part.v[0], orders.k[heads])[None]
             )
-            self._attend(part, with_dense_rows(orders.q[heads]), out[None, heads])
+            lses.append(self._attend(part, with_dense_rows(orders.q[heads]), out[None, heads])[0])
+        return lses
 
     def _attend(self, problem: Problem, q_order: Tensor | None, out: Tensor) -> Tensor:
         """Fills the fp32 `out`, and returns `lse`."""

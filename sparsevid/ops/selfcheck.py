@@ -40,14 +40,17 @@ def _attention_fault(backend: Backend, case: Case) -> str | None:
 
 
 def _ordering_fault(backend: Backend, case: Case) -> str | None:
-    kept, outs = torch.tensor([_KEPT], dtype=torch.bool, device="cpu"), []
+    kept, outs, lses = torch.tensor([_KEPT], dtype=torch.bool, device="cpu"), [], []
     for each, device in ((backend, case.device), (ReferenceBackend(backend.precision), torch.device("cpu"))):
         problem, generator = _problem(case, kept, True, device), torch.Generator("cpu").manual_seed(0)
         places = (torch.rand(2, x.shape[2], generator=generator, device="cpu") for x in (problem.q, problem.k))
         out = problem.q.new_zeros(problem.q.shape[2], 2, case.dim).transpose(0, 1)
-        each.attend_ordered(problem, Orders(*(x.argsort().to(device) for x in places)), out)
+        lses.append(each.attend_ordered(problem, Orders(*(x.argsort().to(device) for x in places)), out))
         outs.append(out.cpu().float())
-    return None if agrees(outs[0], outs[1]) else "it misreads the order of the tokens"
+    if not agrees(outs[0], outs[1]):
+        return "it misreads the order of the tokens"
+    gap = (torch.cat(lses[0]).cpu() - torch.cat(lses[1])).abs().max()
+    return None if gap <= TOLERANCE else "its log-sum-exp is wrong"
 
 
 def agrees(out: Tensor, expected: Tensor) -> bool:

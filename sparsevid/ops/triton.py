@@ -78,10 +78,10 @@ class TritonBackend(Backend):
         out = q.new_empty(q.shape)
         return out, torch.stack([self._attend(problem.of_sample(i), orders, out[i]) for i in range(len(q))])
 
-    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> None:
+    def attend_ordered(self, problem: Problem, orders: Orders, out: Tensor) -> list[Tensor]:
         if out.stride(2) != 1:
             return super().attend_ordered(problem, orders, out)
-        self._attend(problem, orders, out)
+        return [self._attend(problem, orders, out)]
 
     def _attend(self, problem: Problem, orders: Orders, out: Tensor) -> Tensor:
         """As `attend_ordered`, and returns `lse` in the order of the rows."""

@@ -1,36 +1,22 @@
 """What a host tells of one attention call."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..masks.frame import Grid
+from ..masks.layout import Layout
 
 
-class SampleLayout(NamedTuple):
+class Sample(NamedTuple):
     """Where one sample's tokens lie, and how noisy it is."""
 
-    frames: int
-    height: int
-    width: int
-    video_start: int
-    text_length: int  # real tokens after the video; -1 if the model pads none
-    leading_given: int
-    trailing_given: int
+    layout: Layout
     noise: float
-
-    @property
-    def grid(self) -> Grid:
-        return self.frames, self.height, self.width
-
-    @property
-    def video_stop(self) -> int:
-        return self.video_start + math.prod(self.grid)
+    length: int | None = None  # of its tokens before the padding; None if the model pads none
 
 
 class Call(NamedTuple):
-    """One layer's attention. Tensors are [batch, heads, tokens, dim]."""
+    """One layer's attention. Tensors are [batch, heads, tokens, dim]; keys may have fewer heads, and more tokens."""
 
     q: Tensor
     k: Tensor
@@ -38,4 +24,6 @@ class Call(NamedTuple):
     mask: Tensor | None
     scale: float
     layer: int
-    samples: list[SampleLayout]  # empty if they are unknown
+    samples: list[Sample]  # empty if they are unknown
+    is_padded: bool = False  # whether the samples' lengths hold even with no mask
+    frame_keys: int = 0  # after the video's, of which each of its last frames sees one frame

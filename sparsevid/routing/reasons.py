@@ -14,6 +14,7 @@ class Reason(enum.Enum):
     MASK = "attention mask"
     NO_KERNEL = "no kernel"
     UNKNOWN_LAYOUT = "unknown token layout"
+    NOT_VIDEO = "not the video's self-attention"
     # The host cannot hand these calls over at all.
     GRADIENTS = "gradients needed"
     OWN_SPARSITY = "the model's own sparsity"
@@ -28,7 +29,10 @@ COMPARABLE = frozenset({Reason.WARM_UP, Reason.EARLY_LAYER, Reason.TOLERANCE})
 WARNINGS = {
     Reason.SHORT: "The video has fewer tokens than min_tokens, from which sparse attention pays; larger videos gain.",
     Reason.MASK: "The model passes a mask that is more than text padding, which the kernels cannot obey.",
-    Reason.UNKNOWN_LAYOUT: "The tokens do not match what the transformer was called with; give its inputs by name.",
+    Reason.UNKNOWN_LAYOUT: (
+        "The tokens do not match this forward's layout. For a diffusers transformer, give its inputs by name; "
+        "for a SparseAttention, call begin with the sizes in tokens."
+    ),
     Reason.GRADIENTS: "The kernels have no backward pass; for inference, use torch.no_grad().",
     Reason.OWN_SPARSITY: "Turn the model's sparse attention off to use sparsevid's.",
     Reason.OUTSIDE_FORWARD: "Call the transformer itself, and not its forward method or one of its blocks.",

@@ -1,5 +1,6 @@
 """Runs each attention call as it was decided, and counts it."""
 
+import functools
 import statistics
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ..attention import Report, attend_sample
 from ..masks.plan import Plan
 from ..ops.devices import synchronized_clock
 from ..settings import Settings
+from . import frame_keys
 from .call import Call
 from .decision import Route, decide
 from .reasons import COMPARABLE, WARNINGS, Reason
@@ -31,7 +33,7 @@ class Observation(NamedTuple):
 
 @dataclass
 class Router:
-    """All that the transformers under one processor share."""
+    """The settings and the stats, which several transformers may share."""
 
     settings: Settings
     stats: Stats = field(default_factory=Stats)
@@ -59,11 +61,13 @@ class Router:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _attend(self, call: Call, dense_above: float, dense: Dense) -> tuple[Tensor, list[Report]]:
+        if call.frame_keys:
+            dense = functools.partial(frame_keys.attend_densely, dense, call.samples[0].layout.videos[0].frame_tokens)
         routes = decide(self.settings, call, dense_above)
         if isinstance(routes, Reason):
             return self._whole_batch_dense(call, {routes}, dense), []
         reasons = [route.way for route in routes if isinstance(route.way, Reason)]
-        if call.mask is None and len(reasons) == len(routes):
+        if call.mask is None and not call.is_padded and len(reasons) == len(routes):
             return self._whole_batch_dense(call, set(reasons), dense), []
         return self._sample_by_sample(call, routes, dense)
 
@@ -76,9 +80,11 @@ class Router:
         out = call.q.new_empty(call.q.transpose(1, 2).shape).transpose(1, 2)  # tokens before heads, as models want
         reasons, reports = set(), []
         for sample, (way, length) in enumerate(routes):
-            out[sample, :, length:] = 0
-            q, k, v, real_out = (x[sample, :, :length] for x in (call.q, call.k, call.v, out))
-            if isinstance(way, Plan) and (report := self._sparse(call, sample, way, q, k, v, real_out)):
+            queries = length - (call.k.shape[2] - call.q.shape[2])
+            out[sample, :, queries:] = 0
+            q, real_out = (x[sample, :, :queries] for x in (call.q, out))
+            k, v = (x[sample, :, :length] for x in (call.k, call.v))
+            if isinstance(way, Plan) and (report := self._sparse(call, way, q, k, v, real_out)):
                 reports.append(report)
                 backend = way.backend
                 continue
@@ -92,11 +98,12 @@ class Router:
             self.stats.count_sparse(backend.label, density, torch.stack([report.error for report in reports]).mean())
         return out, reports
 
-    def _sparse(
-        self, call: Call, sample: int, plan: Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor
-    ) -> Report | None:
+    def _sparse(self, call: Call, plan: Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Report | None:
         start = mark(q.device)
-        if report := attend_sample(plan, q, k, v, call.samples[sample].video_start, call.scale, out):
+        if len(k) < len(q):  # each query head orders the keys in its own way
+            k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+        attend = frame_keys.attend_sparsely if call.frame_keys else attend_sample
+        if report := attend(plan, q, k, v, call.scale, out):
             self.stats.count_time(Timed(_shape_of(call), True, 1, start, mark(q.device)))
         return report
 

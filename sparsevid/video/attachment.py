@@ -1,6 +1,7 @@
 """Everything that sparsevid adds to one transformer, and its removal."""
 
 import collections
+import math
 import re
 import warnings
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..routing.function import needs_gradients
 from ..routing.router import Router
+from ..routing.wire import tensors_in
 from . import ulysses
 from .dense_kernels import install_switches
 from .layer import Layer
 from .layout import argument_names
-from .operators import read_layout
 from .proxy import proxy_for, unwrapped
 from .runtime import ATTACHMENT, Runtime
 from .table import model_of
@@ -63,7 +65,7 @@ class Attachment:
         self.modules = list(modules.values())
         self.layers = [
             Layer(unwrapped(module.processor), self.runtime, handle)
-            for module, handle in zip(self.modules, self.runtime.handles, strict=True)
+            for module, handle in zip(self.modules, self.runtime._handles, strict=True)
         ]
         for module, layer in zip(self.modules, self.layers, strict=True):
             module.processor = proxy_for(layer)
@@ -88,31 +90,25 @@ class Attachment:
     def before_forward(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_processors()
         chosen = [getattr(layer.processor, "_attention_backend", None) for layer in self.layers]
+        chosen += ["flex"] if self.runtime.model.knows_block_mask else []
         install_switches(*[backend for backend in chosen if backend is not None])
 
         # Not zip: torch 2.8 cannot compile one of unequal lengths.
         given = {name: args[place] for place, name in enumerate(self.argument_names[: len(args)])} | kwargs
-        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-        numbers = {name: n for name, n in given.items() if isinstance(n, int) and not isinstance(n, bool)}
-        all_named = len(args) <= len(self.argument_names) and "hidden_states" in tensors
-
-        forward = self.runtime.forward
-        forward.layout = self._read_layout(tensors, numbers) if all_named else None
+        model, forward = self.runtime.model, self.runtime.forward
+        all_named = len(args) <= len(self.argument_names) and isinstance(given.get(model.latents), (Tensor, list))
+        self.runtime.begin_with(given if all_named else None)
         # For the whole forward, or the layers before a trained one would change its gradients.
-        forward.needs_gradients = torch.is_grad_enabled() and any(
-            x.requires_grad for x in [*tensors.values(), *transformer.parameters()]
+        forward.needs_gradients = torch.is_grad_enabled() and needs_gradients(
+            *tensors_in(given), *transformer.parameters()
         )
         if ulysses.context_parallel_of(transformer):
-            forward.grid = self.runtime.model.grid(transformer.config, {**tensors, **numbers})
+            inputs = {name: value for name, value in given.items() if value is not None}
+            forward.video_tokens = model.grid and math.prod(model.grid(transformer.config, inputs))
         forward.is_running = True
 
     def after_forward(self, transformer: nn.Module, args: Any, output: Any) -> None:
         self.runtime.forward.is_running = False
-
-    def _read_layout(self, tensors: dict[str, Tensor], numbers: dict[str, int]) -> Tensor:
-        tensors = {"hidden_states": tensors["hidden_states"], **tensors}
-        names, values = " ".join([*tensors, *numbers]), [x.detach() for x in tensors.values()]
-        return read_layout(self.runtime.handles[0], names, values, list(numbers.values()))
 
     def _check_processors(self) -> None:
         pairs = zip(self.modules, self.layers, strict=True)

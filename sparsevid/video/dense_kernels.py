@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..ops.sdpa import torch_sdpa
+from ..routing.function import grouping
 from .intercept import current_interception
 
 Kernel = Callable[..., Any]
@@ -37,11 +38,11 @@ def install_switches(*backends: str) -> None:
 
 def attend_densely(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
     """The call that the processor would have made, on [batch, heads, tokens, dim]."""
+    options: dict[str, Any] = grouping(q, k) | ({} if scale is None else {"scale": scale})
     if backend:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return dispatch_attention_fn(q, k, v, mask, scale=scale, backend=AttentionBackendName(backend)).transpose(1, 2)
+        return dispatch_attention_fn(q, k, v, mask, backend=AttentionBackendName(backend), **options).transpose(1, 2)
     # By name, since a replacement such as SageAttention orders its arguments otherwise.
-    options: dict[str, Any] = {} if scale is None else {"scale": scale}
     return functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=0.0, is_causal=False, **options)
 
 
@@ -49,9 +50,15 @@ def _backend_switch(kernel: Kernel, name: str) -> Kernel:
     def switch(**arguments: Any) -> Any:
         interception, mask = current_interception(), arguments.get("attn_mask")
         is_plain = all(key in _NATIVE_ARGUMENTS for key in arguments) and not arguments.get("return_lse")
-        if interception is None or not is_plain or not (mask is None or isinstance(mask, Tensor)):
+        if interception is None:
             return kernel(**arguments)
-        interception.dense_backend = name
+        is_block_mask = not (mask is None or isinstance(mask, Tensor))
+        if not is_plain or (is_block_mask and not interception.takes_block_mask):
+            return interception.outside(kernel, **arguments)
+        if is_block_mask:  # the model's row stands for it
+            arguments["attn_mask"] = None
+        else:
+            interception.dense_backend = name
         return _AttentionBackendRegistry._backends[_NATIVE](**arguments)
 
     return _marked(switch, kernel)

@@ -9,16 +9,18 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._device import DeviceContext
 
 from ..ops.sdpa import torch_sdpa
+from ..routing.function import as_autocast_would, needs_gradients
+from ..routing.operators import video_attention
 from ..routing.reasons import Reason
-from .operators import video_attention
 
 
 class Interception(TorchFunctionMode):
     """For one call of one processor."""
 
-    def __init__(self, handle: Tensor, layout: Tensor, squares_padding_mask: bool) -> None:
+    def __init__(self, handle: Tensor, layout: Tensor, squares_padding_mask: bool, takes_block_mask: bool) -> None:
         super().__init__()
         self.handle, self.layout, self.squares_padding_mask = handle, layout, squares_padding_mask
+        self.takes_block_mask = takes_block_mask
         self.dense_backend = ""  # the one that the processor asked diffusers for, if not SDPA
         self.samples_seen = 0
         self.why_none_seen = Reason.NO_SDPA
@@ -54,14 +56,11 @@ class Interception(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        inputs = [x for x in (query, key, value, attn_mask) if x is not None]
-        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        if needs_gradients or dropout_p or is_causal or enable_gqa or query.ndim != 4:
-            self.why_none_seen = Reason.GRADIENTS if needs_gradients else Reason.NO_SDPA
+        is_trained = needs_gradients(query, key, value, attn_mask)
+        if is_trained or dropout_p or is_causal or query.ndim != 4:
+            self.why_none_seen = Reason.GRADIENTS if is_trained else Reason.NO_SDPA
             return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if torch.is_autocast_enabled(query.device.type):  # as SDPA itself would
-            dtype = torch.get_autocast_dtype(query.device.type)
-            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        query, key, value = as_autocast_would(query, key, value)
         place = self.handle, self.layout, self.samples_seen
         out = video_attention(*place, query, key, value, attn_mask, scale, self.dense_backend)
         self.samples_seen += query.shape[0]

@@ -27,7 +27,10 @@ class Layer:
 
         if runtime.replicates_text():
             kwargs["attention_mask"] = None  # it covers this rank's tokens only; the operator rebuilds it
-        interception = Interception(self.handle, runtime.forward.layout, runtime.model.squares_padding_mask)
+        model = runtime.model
+        interception = Interception(
+            self.handle, runtime.forward.layout, model.squares_padding_mask, model.knows_block_mask
+        )
         out = interception.run(self.processor, shielded(attn, interception.outside), *args, **kwargs)
         if not interception.samples_seen and not is_watched():  # a guider's mode may have answered the call itself
             runtime.count_bypass(interception.why_none_seen)
@@ -36,6 +39,8 @@ class Layer:
     def _obstacle(self, kwargs: dict[str, Any]) -> Reason | None:
         """Why the call cannot be handed to the router at all."""
         forward, own_sparsity = self.runtime.forward, self.runtime.model.own_sparsity_argument
+        if self.runtime.model.knows_block_mask and self.runtime.router.settings.sparsity == 0:
+            return Reason.SPARSITY_0  # the operator cannot take the mask, and so cannot make the stock call
         if not getattr(forward, "is_running", False):
             # Checkpointing recomputes blocks during the backward pass.
             return Reason.GRADIENTS if torch.is_grad_enabled() else Reason.OUTSIDE_FORWARD

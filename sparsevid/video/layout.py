@@ -1,15 +1,10 @@
 """What one forward's inputs say about each sample: where its tokens lie, and how noisy it is."""
 
 import inspect
-import math
-from itertools import takewhile
 
-import torch
-from einops import reduce
-from torch import Tensor
-
-from ..masks.frame import Grid
-from ..routing.call import SampleLayout
+from ..masks.layout import Layout, Video, check_segments
+from ..routing.call import Sample
+from ..routing.samples import read_samples
 from .model import Config, Inputs, VideoModel
 
 
@@ -23,29 +18,18 @@ def argument_names(transformer_class: type) -> list[str]:
     return ["hidden_states"]
 
 
-def read_layouts(model: VideoModel, config: Config, inputs: Inputs) -> list[SampleLayout]:
-    """This waits for the device once, so that no layer has to."""
-    batch, grid = len(inputs["hidden_states"]), model.grid(config, inputs)
-    start = model.video_start(config, inputs) if model.video_start else 0
-    noise = _noise_by_frame(model.noise(config, inputs), grid, start).expand(batch, -1)
-    level = noise.amax(1, keepdim=True)
-    given = noise < level / 2
-    if model.given_frames and (marked := model.given_frames(config, inputs)) is not None:
-        marked = marked[:, : grid[0]]
-        given[:, : marked.shape[1]] |= marked.to(given.device)
-    text = model.text_lengths(config, inputs)[:, None].to(level) if model.text_lengths else torch.full_like(level, -1)
-    rows = torch.cat([level, text.expand(batch, 1), given.to(level)], 1).tolist()
-    return [SampleLayout(*grid, start, int(row[1]), _run(row[2:]), _run(row[:1:-1]), row[0]) for row in rows]
+def samples_of(model: VideoModel, config: Config, inputs: Inputs, batch: int) -> list[Sample]:
+    layout = _layout_of(model, config, inputs)
+    text = model.text_lengths(config, inputs) if model.text_lengths else None
+    lengths = None if text is None else layout.video_spans()[-1].stop + text
+    marked = model.given_frames(config, inputs) if model.given_frames else None
+    return read_samples(layout, batch, model.noise(config, inputs), lengths, marked)
 
 
-def _noise_by_frame(noise: Tensor, grid: Grid, start: int) -> Tensor:
-    """[batch or 1, frames], from a level for each sample, frame or token."""
-    noise, tokens = torch.atleast_1d(noise).float(), math.prod(grid)
-    noise = noise.reshape(len(noise), -1)
-    if noise.shape[1] >= start + tokens:
-        return reduce(noise[:, start : start + tokens], "batch (frame token) -> batch frame", "max", frame=grid[0])
-    return noise if noise.shape[1] == grid[0] else noise.amax(1, keepdim=True).expand(-1, grid[0])
-
-
-def _run(flags: list[float]) -> int:
-    return len(list(takewhile(bool, flags)))
+def _layout_of(model: VideoModel, config: Config, inputs: Inputs) -> Layout:
+    if model.grid is not None:
+        start = model.video_start(config, inputs) if model.video_start else 0
+        return Layout(start, Video(*model.grid(config, inputs)), ...)
+    assert model.layout is not None
+    check_segments(segments := model.layout(config, inputs))
+    return Layout(*segments)

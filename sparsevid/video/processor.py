@@ -10,15 +10,14 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from ..ops.registry import BACKENDS, BackendError
 from ..recipes.config import read_settings
+from ..routing.adjustable import Adjustable, usable
 from ..routing.router import Router
-from ..routing.stats import Stats
-from ..settings import SETTING_NAMES, Settings, overlaid
+from ..settings import Settings, overlaid
 from .attachment import attach
 
 
-class BlitzProcessor(dict[str, Any]):
+class BlitzProcessor(Adjustable, dict[str, Any]):
     """Sparse attention for `transformer.set_attn_processor`.
 
     Each setting is also an attribute, and a new value applies from the next attention call on.
@@ -28,32 +27,14 @@ class BlitzProcessor(dict[str, Any]):
         settings: The other fields of `Settings`, such as `tolerance`, the relative error to aim for instead.
     """
 
-    router: Router
-
     def __init__(self, sparsity: float | None = None, **settings: Any) -> None:
         super().__init__()
-        vars(self)["router"] = Router(_usable(Settings().updated({"sparsity": sparsity, **settings})))
+        vars(self)["router"] = Router(usable(Settings().updated({"sparsity": sparsity, **settings})))
 
     @classmethod
     def from_config(cls, config: str | os.PathLike[str], **overrides: Any) -> "BlitzProcessor":
         """From the attention settings of a YAML file, or of a preset by its name."""
         return cls(**overlaid(vars(read_settings(config)), overrides))
-
-    @property
-    def settings(self) -> Settings:
-        return self.router.settings
-
-    @property
-    def stats(self) -> Stats:
-        return self.router.stats
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in SETTING_NAMES:
-            raise AttributeError(f"'BlitzProcessor' object has no attribute {name!r}")
-        return getattr(self.settings, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self.router.settings = _usable(self.settings.updated({name: value}))
 
     def __len__(self) -> int:
         caller = sys._getframe(1)
@@ -78,12 +59,3 @@ class BlitzProcessor(dict[str, Any]):
 
     def __ne__(self, other: object) -> bool:
         return self is not other
-
-    def __repr__(self) -> str:
-        return f"BlitzProcessor({', '.join(f'{name}={value!r}' for name, value in vars(self.settings).items())})"
-
-
-def _usable(settings: Settings) -> Settings:
-    if (backend := BACKENDS.get(settings.backend)) and (reason := backend.why_missing()):
-        raise BackendError(f"the {backend.name} back end cannot be used: {reason}")
-    return settings

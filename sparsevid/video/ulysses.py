@@ -4,7 +4,6 @@ HunyuanVideo has no plan there. In ours, each rank holds a shard of the video an
 after the all-to-all, attention sees [video 0, text, video 1, text, ...], and is computed on [video, text].
 """
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +13,8 @@ from diffusers.models._modeling_parallel import ContextParallelInput, ContextPar
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..routing.call import SampleLayout
-from ..routing.padding import padding_mask
+from ..routing.call import Call
+from ..routing.padding import padding_mask, told_lengths
 
 VIDEO_ONLY_PLAN = {
     "rope": {index: ContextParallelInput(split_dim=0, expected_dims=2, split_output=True) for index in (0, 1)},
@@ -42,19 +41,32 @@ def shard_sizes(tokens: int, ranks: int) -> list[int]:
     return [tokens // ranks + (rank < tokens % ranks) for rank in range(ranks)]
 
 
-def attend_with_replicated_text(
-    attend: Callable[..., Tensor], ranks: int, samples: list[SampleLayout], q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    video = math.prod(samples[0].grid)
-    text, shards = (q.shape[2] - video) // ranks, shard_sizes(video, ranks)
+def attend_with_replicated_text(attend: Callable[[Call], Tensor], ranks: int, call: Call) -> Tensor:
+    video = call.samples[0].layout.video_tokens
+    text, shards = (call.q.shape[2] - video) // ranks, shard_sizes(video, ranks)
 
     def gathered(x: Tensor) -> Tensor:
         parts = x.split([size for shard in shards for size in (shard, text)], 2)
         return torch.cat([*parts[::2], parts[1]], 2)
 
-    mask = padding_mask(samples, video + text, q.device)
-    *video_outs, text_out = attend(gathered(q), gathered(k), gathered(v), mask).split([*shards, text], 2)
+    mask = padding_mask(told_lengths(call.samples), video + text, call.q.device)
+    out = attend(call._replace(q=gathered(call.q), k=gathered(call.k), v=gathered(call.v), mask=mask))
+    *video_outs, text_out = out.split([*shards, text], 2)
     return torch.cat([part for shard in video_outs for part in (shard, text_out)], 2)
+
+
+def attend_with_sharded_text(attend: Callable[[Call], Tensor], ranks: int, call: Call) -> Tensor:
+    """Where each rank holds a shard of the video and a shard of the text, attention sees them in turns."""
+    video = call.samples[0].layout.video_tokens
+    shards = shard_sizes(video, ranks), shard_sizes(call.q.shape[2] - video, ranks)
+
+    def gathered(x: Tensor) -> Tensor:
+        parts = x.split([size for pair in zip(*shards, strict=True) for size in pair], 2)
+        return torch.cat([*parts[::2], *parts[1::2]], 2)
+
+    out = attend(call._replace(q=gathered(call.q), k=gathered(call.k), v=gathered(call.v)))
+    parts = out.split([*shards[0], *shards[1]], 2)
+    return torch.cat([part for pair in zip(parts[:ranks], parts[ranks:], strict=True) for part in pair], 2)
 
 
 class ShardHooks:

@@ -5,6 +5,7 @@ import torch
 
 from sparsevid import Settings
 from sparsevid.masks.frame import Frame
+from sparsevid.masks.layout import Layout, Video
 from sparsevid.masks.moments import sample_moments
 from sparsevid.masks.order import order_tokens
 from sparsevid.ops.cpu import CpuBackend
@@ -29,7 +30,7 @@ def backend(request):
 @pytest.fixture
 def orders(backend):
     def both(name, q, k, grid, frame=NO_FRAME):
-        plan = make_plan(Settings(0, frame, (128, 128), name), backend, grid, (0, 0))
+        plan = make_plan(Settings(0, frame, (128, 128), name), backend, Layout(Video(*grid)))
         return order_tokens(plan, q, k, sample_moments(q, k))
 
     return both

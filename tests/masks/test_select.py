@@ -7,6 +7,7 @@ from sparsevid import Settings
 from sparsevid.masks import auto_frame, select_sabi
 from sparsevid.masks.budget import kept_share, plan_budget
 from sparsevid.masks.frame import Frame
+from sparsevid.masks.layout import Layout, Video
 from sparsevid.masks.select import best_overall
 from sparsevid.ops.registry import BACKENDS
 from sparsevid.ops.stages import Stages
@@ -71,7 +72,7 @@ def test_auto_frame(grid, block_shape, conditioning, frame):
 
 
 def plan(grid, conditioning=(0, 0), backend="cpu", **settings):
-    return make_plan(Settings(**settings), BACKENDS[backend], grid, conditioning)
+    return make_plan(Settings(**settings), BACKENDS[backend], Layout(Video(*grid, conditioning)))
 
 
 def test_the_sink_takes_a_quarter_of_the_budget_at_most():

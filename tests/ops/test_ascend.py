@@ -18,7 +18,8 @@ from sparsevid.ops.registry import BACKENDS
 from tests.support import ascend as stand_ins
 from tests.support.exact import randn, relative_error
 from tests.support.kernel_cases import KernelCases
-from tests.support.models import HUNYUAN_1, Toy, build, hunyuan_inputs
+from tests.support.models import HUNYUAN_1, hunyuan_inputs
+from tests.support.toy import Toy, build
 
 NAMES = ["blitz", "torch_npu"]
 

@@ -13,7 +13,8 @@ from sparsevid.ops.registry import BackendError, choose_backend, examine
 from sparsevid.ops.stages import Stages
 from tests.support.ascend import blitz_sparse_attention as sound
 from tests.support.exact import clustered, randn
-from tests.support.models import SMALL, wan
+from tests.support.models import wan
+from tests.support.toy import SMALL
 
 CPU = torch.device("cpu")
 

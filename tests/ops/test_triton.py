@@ -62,7 +62,8 @@ if INTERPRETING:
 
         def test_through_the_processor(self):
             from sparsevid import enable
-            from tests.support.models import SMALL, hunyuan
+            from tests.support.models import hunyuan
+            from tests.support.toy import SMALL
 
             toy, outs = hunyuan(), []
             for backend in ("cpu", "triton"):

@@ -10,6 +10,7 @@ import torch
 
 from sparsevid import Settings
 from sparsevid.attention import attend_sample
+from sparsevid.masks.layout import Layout, Video
 from sparsevid.ops.cudnn import CudnnBackend
 from sparsevid.ops.triton import TritonBackend
 from sparsevid.ops.triton_launch import for_triton, kernel_named
@@ -33,11 +34,10 @@ def launches(capability, precision="full", dim=128, dtype=torch.bfloat16, kind=T
     def record(name, grid, arguments):
         seen[name, arguments.get("SAMPLE")] = name, arguments
 
-    plan = make_plan(
-        Settings(**settings), kind(default_tiles(capability, precision), precision, record), (21, 30, 52), (0, 0)
-    )
+    backend = kind(default_tiles(capability, precision), precision, record)
+    plan = make_plan(Settings(**settings), backend, Layout(Video(21, 30, 52)))
     q = torch.empty(32760, 12, dim, dtype=dtype, device="meta").transpose(0, 1)
-    attend_sample(plan, q, q, q, 0, 0.1, torch.empty_like(q))
+    attend_sample(plan, q, q, q, 0.1, torch.empty_like(q))
     return list(seen.values())
 
 

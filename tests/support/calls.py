@@ -2,13 +2,14 @@
 
 import torch
 
-from sparsevid import Settings
-from sparsevid.routing.call import Call, SampleLayout
+from sparsevid import Settings, Video
+from sparsevid.masks.layout import Layout
+from sparsevid.routing.call import Call, Sample
 from sparsevid.routing.router import Router
 
 
 def attend(q, k, v, grid, conditioning=(0, 0), video_start=0, **settings):
     router = Router(Settings(min_tokens=0, dense_layers=0, **settings))
-    samples = [SampleLayout(*grid, video_start, -1, *conditioning, 0.0)] * len(q)
+    samples = [Sample(Layout(video_start, Video(*grid, conditioning), ...), 0.0)] * len(q)
     call = Call(q, k, v, None, q.shape[3] ** -0.5, 0, samples)
     return router.attend(call, 1, torch.nn.functional.scaled_dot_product_attention), router.stats

@@ -7,8 +7,9 @@ import transformers
 
 from sparsevid.generation.demo import DEMO_MODEL
 from tests.support.encoders import encoder
-from tests.support.models import HEADS, HUNYUAN_1, LTX, TOYS, WAN, WIDTH, build
+from tests.support.models import HUNYUAN_1, LTX, TOYS
 from tests.support.pipelines import t5_encoder, tokenizer, wan_pipeline, wan_vae
+from tests.support.toy import HEADS, WAN, WIDTH, build
 
 CHAT = "{% for m in messages %}{{ m['content'] if m['content'] is string else m['content'][0]['text'] }} {% endfor %}"
 Euler = diffusers.FlowMatchEulerDiscreteScheduler

@@ -100,7 +100,7 @@ class KernelCases:
         tail = tail_of(keys.to(self.device), values.to(self.device), 64)
         problem = Problem(*(x.to(self.device) for x in (q, k, v, to_sabi(kept))), (128, 128), 128**-0.5, text, tail)
         out = torch.zeros_like(problem.q[0])
-        kernel.attend_ordered(problem, Orders(*(x.to(self.device) for x in orders)), out)
+        lses = kernel.attend_ordered(problem, Orders(*(x.to(self.device) for x in orders)), out)
         expected, lse = exact_with_tail(rows, keys, values, kept, (128, 128), 64, *(x.cpu() for x in text))
-        assert_matches((in_order(out.cpu(), orders.q)[None], lse.float()), (expected, lse))
+        assert_matches((in_order(out.cpu(), orders.q)[None], torch.cat(lses).cpu()[None]), (expected, lse))
         assert out.any(-1).sum() == 2 * 140

@@ -1,69 +1,24 @@
-"""Small instances of the real diffusers transformers, each with inputs for a 4×6×8 grid."""
+"""Small instances of the real diffusers transformers."""
 
-from dataclasses import dataclass
-
-import diffusers
-import pytest
 import torch
-from packaging.version import Version
 
 from tests.support.exact import randn
-
-ON_OLD_DIFFUSERS = Version(diffusers.__version__) < Version("0.42")
-needs_recent_diffusers = pytest.mark.skipif(ON_OLD_DIFFUSERS, reason="needs a recent diffusers")
-GRID = (4, 6, 8)
-VIDEO_TOKENS, TEXT_TOKENS, WIDTH = 192, 10, 16
-REAL_TEXT = (7, 3)
-# So that these toy sequences run sparse.
-SMALL = {"block_shape": (32, 32), "min_tokens": 0, "dense_layers": 0}
-EVERY_BLOCK = 1e-9  # a sparsity that runs the sparse path, and rounds to keeping all
-HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2}
-
-
-@dataclass
-class Toy:
-    model: torch.nn.Module
-    inputs: dict
-    video_start: int = 0
-    tokens_after: tuple = (0, 0)  # real ones, for each sample
-    given: tuple = (0, 0)
-
-    def __call__(self, model=None, **changes):
-        return (self.model if model is None else model)(**{**self.inputs, **changes})[0]
-
-
-def assert_like_stock(out, stock):
-    torch.testing.assert_close(out, stock, atol=2e-5, rtol=1e-4)
-
-
-def build(name, **config):
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        model = getattr(diffusers, name + "Transformer3DModel")(**config).eval().requires_grad_(False)
-        for parameter in model.parameters():
-            if not parameter.any():  # zeroed gates would hide attention from the output
-                parameter.normal_(std=0.1)
-    return model
-
-
-def latents(channels=4, patch=2, frames=4, seed=0):
-    return randn(2, channels, frames, 6 * patch, 8 * patch, seed=seed)
-
-
-def common(hidden_states, timestep=500.0):
-    text = randn(2, TEXT_TOKENS, WIDTH, seed=1)
-    return {"hidden_states": hidden_states, "timestep": torch.full((2,), timestep), "encoder_hidden_states": text}
-
-
-def text_mask(lengths=REAL_TEXT, tokens=TEXT_TOKENS):
-    return (torch.arange(tokens) < torch.tensor(lengths)[:, None]).float()
-
-
-def marks(*frames, channels=1, patch=2):
-    mask = torch.zeros_like(latents(channels, patch))
-    mask[:, :, list(frames)] = 1
-    return mask
-
+from tests.support.recent_models import RECENT_TOYS
+from tests.support.toy import (
+    GRID,
+    HEADS,
+    REAL_TEXT,
+    TEXT_TOKENS,
+    VIDEO_TOKENS,
+    WAN,
+    WIDTH,
+    Toy,
+    build,
+    common,
+    latents,
+    marks,
+    text_mask,
+)
 
 HUNYUAN = {**HEADS, "out_channels": 4, "num_refiner_layers": 1, "text_embed_dim": WIDTH, "rope_axes_dim": (4, 6, 6)}
 HUNYUAN_1 = {**HUNYUAN, "num_layers": 1, "num_single_layers": 1, "pooled_projection_dim": WIDTH}
@@ -85,7 +40,7 @@ def framepack():
     inputs = {**hunyuan_inputs(4), "image_embeds": randn(2, 5, WIDTH), "indices_latents": torch.arange(4)}
     for name, frames in (("latents_clean", 2), ("latents_history_2x", 2), ("latents_history_4x", 16)):
         inputs |= {name: latents(frames=frames, seed=frames), f"indices_{name}": torch.arange(frames)}
-    return Toy(build("HunyuanVideoFramepack", **HUNYUAN_1, in_channels=4, **extras), inputs, 96 + 12 + 16, (12, 8))
+    return Toy(build("HunyuanVideoFramepack", **HUNYUAN_1, in_channels=4, **extras), inputs, (96 + 12 + 16,), (12, 8))
 
 
 def hunyuan15(image=False):
@@ -97,9 +52,6 @@ def hunyuan15(image=False):
         "image_embeds": randn(2, 5, WIDTH) * image,
     }
     return Toy(model, inputs, tokens_after=(9 + 5 * image, 3 + 5 * image), given=(int(image), 0))
-
-
-WAN = {**HEADS, "in_channels": 4, "out_channels": 4, "text_dim": WIDTH, "ffn_dim": 32, "freq_dim": 16}
 
 
 def wan(name="Wan", **config):
@@ -128,6 +80,7 @@ def wan_ti2v():
 def wan_vace():
     toy = wan("WanVACE", vace_layers=[0], vace_in_channels=12)
     toy.inputs["control_hidden_states"], toy.given = torch.cat([latents(8), marks(1, 2, channels=4)], 1), (1, 1)
+    toy.layers = (0, 0, 1)  # the side branch has a first layer of its own
     return toy
 
 
@@ -149,7 +102,9 @@ def cogvideox(patch_size_t=None, image=False):
     )
     inputs = common(latents(channels["in_channels"], frames=4 * (patch_size_t or 1)).transpose(1, 2))
     angles = randn(VIDEO_TOKENS, 8).repeat_interleave(2, 1)
-    return Toy(model, {**inputs, "image_rotary_emb": (angles.cos(), angles.sin())}, TEXT_TOKENS, given=(int(image), 0))
+    return Toy(
+        model, {**inputs, "image_rotary_emb": (angles.cos(), angles.sin())}, (TEXT_TOKENS,), given=(int(image), 0)
+    )
 
 
 def cogvideox_2b():
@@ -177,12 +132,10 @@ def ltx_with_key_frame():
         "video_coords": coordinates.T.expand(2, -1, -1),
         "timestep": (torch.arange(240) >= 96).expand(2, -1) * 500.0,
     }
-    return Toy(build("LTXVideo", **LTX), inputs, video_start=48, given=(1, 0))
+    return Toy(build("LTXVideo", **LTX), inputs, before=(48,), given=(1, 0))
 
 
 def ltx2():
-    if ON_OLD_DIFFUSERS:
-        pytest.skip("needs a recent diffusers")
     audio = {
         "in_channels": 4,
         "out_channels": 4,
@@ -202,7 +155,8 @@ def ltx2():
 def mochi():
     model = build("Mochi", **HEADS, in_channels=4, pooled_projection_dim=WIDTH, text_embed_dim=WIDTH, time_embed_dim=8)
     model.pos_frequencies.copy_(randn(*model.pos_frequencies.shape))
-    return Toy(model, {**common(latents()), "encoder_attention_mask": text_mask().bool()}, tokens_after=REAL_TEXT)
+    inputs = {**common(latents()), "encoder_attention_mask": text_mask().bool()}
+    return Toy(model, inputs, tokens_after=REAL_TEXT, layers=(0, 0, 1, 1))  # it attends to each sample
 
 
 def cosmos(first_generation):
@@ -216,7 +170,7 @@ def cosmos(first_generation):
 def easyanimate():
     size = {"in_channels": 9, "out_channels": 4, "patch_size": 2, "text_embed_dim": WIDTH, "time_embed_dim": 8}
     inputs = {**common(latents()), "inpaint_latents": torch.cat([marks(0, 3), latents(seed=2)], 1)}
-    return Toy(build("EasyAnimate", **HEADS, **size, mmdit_layers=1), inputs, TEXT_TOKENS, given=(1, 1))
+    return Toy(build("EasyAnimate", **HEADS, **size, mmdit_layers=1), inputs, (TEXT_TOKENS,), given=(1, 1))
 
 
 def allegro():
@@ -261,4 +215,6 @@ TOYS = {
     "easyanimate": easyanimate,
     "allegro": allegro,
     "kandinsky5": kandinsky5,
+    "chronoedit": lambda: wan_with_clip(0, name="ChronoEdit"),
+    **RECENT_TOYS,
 }

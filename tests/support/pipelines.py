@@ -5,7 +5,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tests.support.models import WAN, WIDTH, build
+from tests.support.toy import WAN, WIDTH, build
 
 WORDS = ["<pad>", "<unk>", "a", "cat", "dog", "runs", "on", "the", "beach", "</s>"]
 SIZE = {"height": 96, "width": 128, "num_frames": 13, "num_inference_steps": 4}

@@ -17,8 +17,9 @@ from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsevid
-from tests.support.models import GRID, SMALL, TOYS, VIDEO_TOKENS, hunyuan, wan
+from tests.support.models import TOYS, hunyuan, wan
 from tests.support.pipelines import denoise, wan_pipeline
+from tests.support.toy import GRID, SMALL, VIDEO_TOKENS
 
 SETTINGS = {"sparsity": 0.6, "order": "tiles", **SMALL}
 either_order = pytest.mark.parametrize("attach_first", [True, False], ids=["before", "after"])
@@ -150,6 +151,26 @@ def test_compile(make, whole, attach_first):
     # The hook's graph and the model's, or one for each class of block.
     assert graphs == [2 if whole else len(toy.model._repeated_blocks)] * 3
     assert (stats.sparse_calls, dict(stats.dense_reasons)) == (2, {"warm-up": 2, "early layer": 2})
+
+
+@pytest.mark.parametrize("name", ["h3-references", "cosmos3-control", "motif-image-left-padded", "helios"])
+def test_compiled_blocks_of_other_layouts(name):
+    torch._dynamo.reset()
+    toy = TOYS[name]()
+    stats, eager = sparsevid.enable(toy.model, **SETTINGS).stats, toy()
+    toy.model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(toy(), eager, atol=1e-5, rtol=1e-4)
+    assert (stats.sparse_calls, stats.dense_calls) == (2 * len(toy.layers), 0)
+
+
+def test_h3_compiles_whole():
+    torch._dynamo.reset()
+    toy, counter = TOYS["h3-references"](), CompileCounterWithBackend("aot_eager")
+    stats, steps = sparsevid.enable(toy.model, **SETTINGS).stats, [toy.at(timestep) for timestep in (0.01, 0.3, 0.8)]
+    eager = [toy(**step) for step in steps]
+    toy.model.compile(fullgraph=True, backend=counter)
+    torch.testing.assert_close([toy(**step) for step in steps], eager, atol=1e-5, rtol=1e-4)
+    assert (counter.frame_count, stats.sparse_calls, stats.dense_reasons) == (2, 8, {"warm-up": 4})
 
 
 @either_order

@@ -13,8 +13,8 @@ from sparsevid.video.encoders import safe_encoders
 from tests.support.encoders import TokenCounter, needs_recent_transformers
 from tests.support.exact import relative_error
 from tests.support.families import family_pipeline
-from tests.support.models import EVERY_BLOCK, SMALL
 from tests.support.pipelines import denoise
+from tests.support.toy import EVERY_BLOCK, SMALL
 
 pytestmark = needs_recent_transformers
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import sparsevid
-from tests.support.models import SMALL, TOYS
+from tests.support.models import TOYS
+from tests.support.toy import SMALL
 
 
 def train_everything(toy):

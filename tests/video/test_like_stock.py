@@ -14,8 +14,9 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanA
 from torch.nn import functional
 
 import sparsevid
-from tests.support.models import EVERY_BLOCK, SMALL, TOYS, assert_like_stock, hunyuan, needs_recent_diffusers, wan
+from tests.support.models import TOYS, hunyuan, wan
 from tests.support.pipelines import denoise, wan_pipeline
+from tests.support.toy import EVERY_BLOCK, SMALL, assert_like_stock, needs_recent_diffusers
 
 SDPA = functional.scaled_dot_product_attention
 either_order = pytest.mark.parametrize("attach_first", [True, False], ids=["before", "after"])

@@ -10,8 +10,9 @@ import sparsevid
 from sparsevid import BlitzProcessor
 from sparsevid.routing.reasons import COMPARABLE, WARNINGS, Reason
 from tests.support.exact import randn
-from tests.support.models import GRID, SMALL, TOYS, WAN, build, needs_recent_diffusers, wan
+from tests.support.models import TOYS, wan
 from tests.support.pipelines import denoise, wan_pipeline
+from tests.support.toy import GRID, SMALL, WAN, build, needs_recent_diffusers
 
 
 def warnings_of(run):
@@ -24,7 +25,7 @@ def warnings_of(run):
 
 
 def test_every_reason_is_asked_for_or_warned_of():
-    assert set(Reason) - COMPARABLE - WARNINGS.keys() == {Reason.SPARSITY_0, Reason.NO_KERNEL}
+    assert set(Reason) - COMPARABLE - WARNINGS.keys() == {Reason.SPARSITY_0, Reason.NO_KERNEL, Reason.NOT_VIDEO}
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -95,7 +96,7 @@ def test_ltx_windows_of_a_long_video(overlap, negative):
     processor = sparsevid.enable(toy.model, **SMALL)
     processor.router.observer = seen.append
     toy(num_frames=1, height=1, width=1, video_coords=coordinates, timestep=torch.full((2, 192, 1), 500.0))
-    assert {(sample.video_start, sample.grid) for each in seen for sample in each.call.samples} == {(0, GRID)}
+    assert {s.layout.segments for each in seen for s in each.call.samples} == {(0, sparsevid.Video(*GRID), ...)}
     assert processor.stats.sparse_calls == 2
 
 

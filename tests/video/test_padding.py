@@ -5,9 +5,10 @@ import torch
 
 import sparsevid
 from sparsevid.video import runtime
-from tests.support.models import SMALL, TOYS, hunyuan
+from tests.support.models import TOYS, hunyuan
+from tests.support.toy import SMALL
 
-MASKED = [name for name in TOYS if "hunyuan" in name]
+MASKED = [name for name in TOYS if "hunyuan" in name or "motif" in name]
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import sparsevid
 from sparsevid.generation.distributed import enable_ulysses, process_group
 from tests.support.exact import randn
 from tests.support.launch import torchrun
-from tests.support.models import SMALL, TOYS, wan
+from tests.support.models import TOYS, wan
+from tests.support.toy import SMALL
 
 
 def compare_with_one_process(name, attach_first):
@@ -43,6 +44,20 @@ def compare_with_one_process(name, attach_first):
     torch.testing.assert_close(toy(), stock, atol=1e-5, rtol=1e-4)
 
 
+def compare_what_attention_sees(name):
+    """The whole sequence, in the order of one process, for this rank's head."""
+    toy, seen = TOYS[name](), []
+    stock = toy(return_dict=False)
+    sparsevid.enable(toy.model, sparsity=1e-9, **SMALL).router.observer = seen.append
+    toy()
+    enable_ulysses(SimpleNamespace(transformer=toy.model), 2, torch.device("cpu"))
+    torch.testing.assert_close(toy(return_dict=False), stock, atol=2e-5, rtol=1e-4)
+    alone, shared = seen[1], seen[3]
+    assert shared.reports
+    assert shared.call.samples == alone.call.samples
+    torch.testing.assert_close(shared.call.k[:, 0], alone.call.k[:, torch.distributed.get_rank()], atol=1e-4, rtol=0)
+
+
 def test_two_processes_leave_the_error_of_one():
     result = torchrun("-m", "tests.video.test_parallel", "compare")
     assert result.returncode == 0, result.stderr
@@ -71,3 +86,5 @@ if __name__ == "__main__":
         compare_with_one_process("wan", attach_first=False)
         for model_name in ("wan", "hunyuan", "hunyuan-token-replace"):
             compare_with_one_process(model_name, attach_first=True)
+        for model_name in ("pan2", "h3-references"):
+            compare_what_attention_sees(model_name)

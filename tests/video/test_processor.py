@@ -10,8 +10,9 @@ from diffusers.models.transformers.transformer_hunyuan_video import HunyuanVideo
 import sparsevid
 from sparsevid import BlitzProcessor
 from tests.support.exact import randn
-from tests.support.models import SMALL, TOYS, WAN, WIDTH, build, common, hunyuan, text_mask, wan
+from tests.support.models import TOYS, hunyuan, wan
 from tests.support.pipelines import denoise, wan_pipeline
+from tests.support.toy import SMALL, WAN, WIDTH, build, common, text_mask
 
 
 def sparse(toy, **settings):

@@ -8,7 +8,8 @@ from diffusers.pipelines.ltx.pipeline_ltx import calculate_shift
 from diffusers.pipelines.mochi.pipeline_mochi import linear_quadratic_schedule
 
 import sparsevid
-from tests.support.models import ON_OLD_DIFFUSERS, SMALL, TOYS
+from tests.support.models import TOYS
+from tests.support.toy import ON_OLD_DIFFUSERS, SMALL
 
 
 def scheduled(scheduler, steps=None, **arguments):
@@ -51,7 +52,26 @@ def cosmos25():
     return unipc(36, use_karras_sigmas=True, sigma_max=200.0, sigma_min=0.01).sigmas[:-1]
 
 
+def helios():
+    scheduler = diffusers.HeliosScheduler(stages=1, use_dynamic_shifting=True)
+    shift = calculate_shift(9 * 24 * 40)
+    return scheduled(scheduler, 50, sigmas=np.linspace(0.999, 0, 51)[:-1], mu=shift).timesteps
+
+
 SCHEDULES = [
+    ("h3", lambda: scheduled(diffusers.MiniMaxH3Scheduler(), 50).timesteps),
+    ("h3-key-frames", lambda: scheduled(diffusers.MiniMaxH3Scheduler(), 9).timesteps),
+    ("chronoedit", lambda: unipc(50, flow_shift=5).timesteps),
+    ("anyflow", lambda: scheduled(diffusers.FlowMapEulerDiscreteScheduler(shift=5), 4).timesteps),
+    ("helios", helios),
+    ("consisid", lambda: scheduled(diffusers.CogVideoXDPMScheduler(timestep_spacing="trailing"), 50).timesteps),
+    ("motif", lambda: euler(7)),
+    ("motif", lambda: euler(15)),
+    ("pan2", lambda: euler(9)),
+    ("kandinsky6", lambda: euler(5)),
+    ("kandinsky-s2v", lambda: euler(10, 16)),
+    ("cosmos3", lambda: unipc(35, flow_shift=10).timesteps),
+    ("wan-animate2", lambda: unipc(40, flow_shift=5).timesteps),
     ("hunyuan", lambda: euler(7)),
     ("hunyuan-latent-concat", lambda: euler(17)),
     ("hunyuan-token-replace", lambda: euler(7)),
@@ -88,7 +108,7 @@ def test_first_tenth_to_three_tenths_are_dense(name, schedule):
     stats = sparsevid.enable(toy.model, order="raster", **SMALL).stats
     for timestep in schedule():
         stats.reset()
-        toy(timestep=timestep.expand(2))
+        toy(**toy.at(timestep))
         dense.append("warm-up" in stats.dense_reasons)
     assert dense == sorted(dense, reverse=True)
     assert 0.1 <= sum(dense) / len(dense) <= 0.3

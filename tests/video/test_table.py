@@ -1,3 +1,7 @@
+import inspect
+import re
+from pathlib import Path
+
 import diffusers
 import pytest
 import torch
@@ -5,18 +9,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsevid
 from sparsevid import BlitzProcessor
+from sparsevid.video import table
+from sparsevid.video.refused import REFUSED
 from sparsevid.video.table import MODELS
-from tests.support.models import (
+from tests.support.models import TOYS, wan
+from tests.support.toy import (
     EVERY_BLOCK,
-    GRID,
+    ON_OLD_DIFFUSERS,
     SMALL,
-    TOYS,
     VIDEO_TOKENS,
     WAN,
+    assert_like_stock,
     common,
     latents,
     needs_recent_diffusers,
-    wan,
 )
 
 
@@ -33,6 +39,36 @@ def test_every_row_has_a_toy():
     assert {type(make().model).__name__ for make in TOYS.values()} == set(MODELS)
 
 
+def video_transformers():
+    """Those named as 3D or for video, and those that a pipeline with frames or a modular one for videos imports."""
+    models = {name: getattr(diffusers.models, name) for name in dir(diffusers.models) if "Transformer" in name}
+    names = {name for name in models if re.search("3D|Video|Temporal", name)}
+    root = Path(diffusers.__file__).parent
+    for folder in [*(root / "pipelines").iterdir(), *(root / "modular_pipelines").iterdir()]:
+        text = "".join(file.read_text(encoding="utf-8") for file in folder.glob("*.py"))
+        if "postprocess_video(" in text:
+            names |= {name for name in models if re.search(rf"\b{name}\b", text) and "2D" not in name}
+    return {name: models[name] for name in names if inspect.isclass(models[name])}
+
+
+def test_every_video_transformer_has_a_row_or_a_reason():
+    found = video_transformers()
+    assert found.keys() - MODELS.keys() - REFUSED.keys() == set()
+    assert not MODELS.keys() & REFUSED.keys()
+    assert ON_OLD_DIFFUSERS or found.keys() == MODELS.keys() | REFUSED.keys()
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refused_model_is_told_why_and_so_are_the_docs_readers(name):
+    docs = Path(__file__).parents[2] / "docs" / "models.md"
+    assert f"| `{name}` | {REFUSED[name]} |".lower() in docs.read_text(encoding="utf-8").lower()
+    if hasattr(diffusers.models, name):
+        model = getattr(diffusers.models, name).__new__(getattr(diffusers.models, name))
+        torch.nn.Module.__init__(model)
+        with pytest.raises(ValueError, match=f"{name}: {REFUSED[name]}"):
+            sparsevid.enable(model)
+
+
 @pytest.mark.parametrize("name", TOYS)
 def test_row(name):
     toy, seen = TOYS[name](), []
@@ -43,21 +79,50 @@ def test_row(name):
     processor = attach(toy.model, BlitzProcessor(EVERY_BLOCK, **SMALL))
     processor.router.observer = seen.append
     # Kandinsky rounds its queries and keys to bf16, which magnifies the last bit of the layer before.
-    torch.testing.assert_close(toy(), stock, atol=2e-3 if name == "kandinsky5" else 2e-5, rtol=1e-4)
+    torch.testing.assert_close(toy(), stock, atol=2e-3 if "kandinsky" in name else 2e-5, rtol=1e-4)
     assert (processor.stats.backend, processor.stats.dense_calls, processor.stats.density) == ("cpu", 0, 1)
-    # In the order that they ran. VACE's side branch has a first layer of its own, and Mochi attends to each sample.
-    assert [o.call.layer for o in seen] == {"wan-vace": [0, 0, 1], "mochi": [0, 0, 1, 1]}.get(name, [0, 1])
+    assert tuple(o.call.layer for o in seen) == toy.layers
     samples = [(o.call, sample) for o in seen if o.call.layer == 1 for sample in o.call.samples]
     for (call, sample), tokens_after in zip(samples, toy.tokens_after, strict=True):
-        assert (sample.grid, sample.video_start) == (GRID, toy.video_start)
-        assert (sample.leading_given, sample.trailing_given) == toy.given
-        real = call.q.shape[2] if call.mask is None else sample.video_stop + sample.text_length
-        assert real == toy.video_start + VIDEO_TOKENS + tokens_after
+        real = call.k.shape[2] - call.frame_keys if call.mask is None else sample.length
+        expected = [*toy.before, sparsevid.Video(*toy.grid, toy.given), tokens_after]
+        assert list(filter(None, sample.layout.closed(real).segments)) == list(filter(None, expected))
+        assert sample.noise == pytest.approx(0.5) or name == "cosmos1"
 
     attach(toy.model, BlitzProcessor(0.8, tail=0, frame=(0, 0, 0, 0), **SMALL))
     assert (toy() - stock).abs().max() > 1e-3
     sparsevid.disable(toy.model)
     assert torch.equal(toy(), stock)
+
+
+@pytest.mark.parametrize("name", ["wan-animate2", "wan-animate2-padded", "cosmos3-control"])
+@pytest.mark.parametrize("reason", [{"dense_layers": 9}, {"tolerance": 1e-7}])
+def test_dense_calls_with_more_keys_than_queries_equal_stock(name, reason):
+    toy = TOYS[name]()
+    stock, stats = toy(), sparsevid.enable(toy.model, **SMALL | reason).stats
+    assert_like_stock(toy(), stock)
+    assert (stats.sparse_calls, stats.dense_calls) == (0, 2)
+
+
+@pytest.mark.parametrize("name", ["h3", "h3-key-frames", "h3-references"])
+def test_h3_keeps_text_audio_and_still_images_exact(name):
+    toy, seen = TOYS[name](), []
+    sparsevid.enable(toy.model, sparsity=0.9, tail=0, **SMALL).router.observer = seen.append
+    toy()
+    call, inputs = seen[0].call, toy.inputs
+    exact = torch.nn.functional.scaled_dot_product_attention(call.q, call.k, call.v)
+    is_exact = torch.isclose(seen[0].out, exact, atol=1e-5).all(-1).all(1)[0]
+    assert is_exact[inputs["text_indices"]].all()
+    assert is_exact[inputs["audio_indices"]].all()
+    stills = {"h3": 0, "h3-key-frames": 96, "h3-references": 64}[name]
+    assert is_exact[inputs["video_indices"]].sum() == stills
+
+
+def test_motifs_decoder_thins_both_its_videos():
+    toy, seen = TOYS["motif"](), []
+    sparsevid.enable(toy.model, **SMALL).router.observer = seen.append
+    toy()
+    assert [each.call.samples[0].layout.video_tokens for each in seen] == [192, 192, 384]
 
 
 def test_causal_mask_runs_dense():
@@ -103,6 +168,7 @@ def test_hunyuan15_builds_no_square_mask():
 
 def test_a_user_adds_a_model(monkeypatch):
     monkeypatch.setattr("sparsevid.video.table.MODELS", dict(MODELS))
+    monkeypatch.delitem(table.MODELS, "ChronoEditTransformer3DModel")
     model = diffusers.ChronoEditTransformer3DModel(**WAN)
     with pytest.raises(ValueError, match=r"ChronoEditTransformer3DModel.*sparsevid\.register_model"):
         model.set_attn_processor(BlitzProcessor())

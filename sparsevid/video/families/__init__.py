@@ -1,0 +1,1 @@
+"""How the rows of the table read each family's inputs."""
