@@ -7,27 +7,38 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
+from huggingface_hub import snapshot_download
 
-from ..generation.loading import model_source
+from ..generation.blueprint import Blueprint
 from ..recipes.options import FILE_NAMES, Generation
 
 _PIECES, _PIECE_BYTES = 256, 2**16
 
 
-def identity_of(generation: Generation, device: torch.device) -> dict[str, Any]:
+def identity_of(blueprint: Blueprint, generation: Generation, device: torch.device) -> dict[str, Any]:
     """Files count by their content, so that a model may move but not change."""
-    source = model_source(generation)
     identity = {
         **vars(generation),
-        "model": fingerprint(Path(source if Path(source).is_dir() else DiffusionPipeline.download(source))),
+        "model": fingerprint(_folder_of(blueprint)),
         "device": device.type
         if device.type in ("cpu", "mps")
         else torch.get_device_module(device).get_device_name(device),
     }
     identity |= {name: _by_content(identity[name]) for name in FILE_NAMES if identity[name]}
+    if generation.reference:
+        identity["reference"] = list(map(_by_content, generation.reference))
     if generation.lora:
         identity["lora"] = " ".join(str(lora._replace(source=_by_content(lora.source))) for lora in generation.lora)
     return json.loads(json.dumps(identity))
+
+
+def _folder_of(blueprint: Blueprint) -> Path:
+    if Path(blueprint.source).is_dir():
+        return Path(blueprint.source)
+    if not blueprint.is_modular:
+        return Path(DiffusionPipeline.download(blueprint.source))
+    needed = [blueprint.pipeline_class.config_name, *(f"{name}/*" for name in blueprint.classes)]
+    return Path(snapshot_download(blueprint.source, allow_patterns=needed))
 
 
 def _by_content(source: str) -> str:

@@ -10,7 +10,7 @@ import torch
 from diffusers.pipelines.mochi.pipeline_mochi import linear_quadratic_schedule
 from torch import Tensor
 
-from ..masks.frame import Grid
+from ..masks.layout import Grid
 
 REAL_TEXT = 40  # tokens of a typical prompt
 
@@ -29,7 +29,7 @@ class Architecture:
     stacks: dict[str, tuple[str, int]]  # for each list of blocks: the config's key for its length, and that length
     inputs: Callable[[Random, Grid], Inputs]
     config: dict[str, Any] = field(default_factory=dict)  # where it is not the class's default
-    stride: tuple[int, int] = (4, 16)  # frames and pixels for each token
+    stride: tuple[float, int] = (4, 16)  # frames and pixels for each token
     shift: float = 1.0
     noise: Callable[[int, float], np.ndarray] = _shifted  # from the steps and the shift
 
@@ -98,6 +98,25 @@ def _kandinsky(random: Random, grid: Grid) -> Inputs:
     }
 
 
+def _minimax(random: Random, grid: Grid) -> Inputs:
+    """From text alone. Its two channels of audio have about 11 tokens for each latent frame."""
+    counts = REAL_TEXT, 11 * grid[0], math.prod(grid)
+    latents = random(1, counts[2], 96)
+    text, audio, video = torch.arange(sum(counts), device=latents.device).split(counts)
+    clock = [torch.arange(size, device=latents.device).float() for size in grid]
+    frames = torch.cartesian_prod(5 / 3 * clock[0], *clock[1:])
+    return {
+        "hidden_states": latents,
+        "audio_hidden_states": random(1, counts[1], 32),
+        "encoder_hidden_states": random(1, REAL_TEXT, 5120),
+        "timestep": frames.new_full((1,), 0.5),
+        "timestep_indices": video.new_zeros(sum(counts)),
+        "token_tags": torch.cat([torch.full_like(rows, tag) for rows, tag in ((text, 1), (audio, 2), (video, 0))]),
+        "position_ids": torch.cat([frames.new_zeros(sum(counts[:2]), 3), frames]),
+        **{"text_indices": text, "audio_indices": audio, "video_indices": video},
+    }
+
+
 def _mochi_noise(steps: int, shift: float) -> np.ndarray:
     return np.array(linear_quadratic_schedule(steps, 0.025))
 
@@ -144,6 +163,7 @@ ARCHITECTURES = {
     "easyanimatev5.1-12b": Architecture(
         "EasyAnimate", _blocks(48), _plain(16, (256, 3584)), {"in_channels": 16, "out_channels": 16, "patch_size": 2}
     ),
+    "minimax-h3": Architecture("MiniMaxH3", _blocks(50), _minimax, {"num_refiner_layers": 0}, (17 / 5, 32), 12),
     "allegro": Architecture("Allegro", _blocks(32), _plain(4, (512, 4096))),
     "kandinsky-5.0-t2v-lite": Architecture(
         "Kandinsky5", {"visual_transformer_blocks": ("num_visual_blocks", 32)}, _kandinsky, _KANDINSKY, shift=5

@@ -48,7 +48,7 @@ class Sample:
             torch.manual_seed(0)
             self.model = model_class(**self.architecture.config, **lengths).eval().to(device).type(dtype)
             inputs = self.architecture.inputs(lambda *shape: torch.randn(shape).to(device, dtype), self.grid)
-        self.forward = functools.partial(self.model, **inputs, timestep=torch.full((1,), 500.0, device=device))
+        self.forward = functools.partial(self.model, **{"timestep": torch.full((1,), 500.0, device=device), **inputs})
 
     @torch.no_grad()
     def costs(self, meter: Callable[[], float]) -> Costs:

@@ -41,13 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     from ..ablation.identity import identity_of
     from ..ablation.runner import Runner
     from ..ablation.store import LOCK, Store, prepare_folder
-    from ..generation.loading import find_pipeline_class
+    from ..generation.blueprint import find_blueprint
     from ..video.processor import BlitzProcessor
 
     for variant in sweep.variants:
         BlitzProcessor(**vars(variant.settings))  # raises for a back end that is missing
     any_cache = next((variant.cache for variant in sweep.variants if variant.cache), None)
-    find_pipeline_class(dataclasses.replace(sweep.generation, cache=any_cache))
+    blueprint = find_blueprint(dataclasses.replace(sweep.generation, cache=any_cache))
     quieten_libraries(demo=sweep.generation.model is None)
     prepare_folder(folder)
     try:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     except filelock.Timeout:
         raise ValueError(f"another sweep is writing to {folder}") from None
     with lock:
-        identity = identity_of(sweep.generation, device)
+        identity = identity_of(blueprint, sweep.generation, device)
         store = Store(folder, identity)
         Runner(sweep, store, device, arguments.perceptual).run_missing()
         _report(sweep, store, arguments.min_psnr, identity["device"])

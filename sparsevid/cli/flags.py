@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from ..recipes.options import GENERATION_NAMES, JOB_NAMES, parse_values
+from ..recipes.options import GENERATION_NAMES, JOB_NAMES, REPEATED_NAMES, parse_values
 from ..recipes.presets import PRESETS, find_file, preset_names
 from ..settings import SETTING_NAMES, overlaid
 
@@ -24,6 +24,7 @@ _HELP = {
     "pose_video": "for Wan Animate",
     "face_video": "for Wan Animate",
     "video": "a video to start from",
+    "reference": "for MiniMax H3: an image, a video or a sound; may be repeated",
     "strength": "how much of --video to redo, up to 1",
     "area": "in pixels, of a video that takes its shape from --image or --video",
     "guidance_2": "guidance scale of Wan 2.2's second expert",
@@ -58,7 +59,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, names: Iterable[str],
         options: dict[str, Any] = {"metavar": "X", "nargs": "+" if name in lists else None}
         if name == "compile":
             options = {"action": "store_const", "const": "true"}
-        elif name == "lora":
+        elif name in REPEATED_NAMES:
             options["action"] = "append"
         group.add_argument("--" + name.replace("_", "-"), help=_HELP[name], **options)
 

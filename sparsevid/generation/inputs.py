@@ -1,11 +1,18 @@
 """Input images and videos, and the size that keeps their shape."""
 
+import importlib
 import math
+from typing import Any
 
 import numpy as np
 from diffusers.utils import load_image, load_video
 from PIL import Image
 
+_REFERENCE_SUFFIXES = {
+    "Image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"),
+    "Video": (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif"),
+    "Audio": (".wav", ".mp3", ".flac", ".m4a", ".aac", ".ogg", ".opus"),
+}
 SIZE_STEP = 32  # every supported model takes multiples of this
 
 
@@ -15,6 +22,20 @@ def read_image(source: str) -> Image.Image:
 
 def read_video(source: str) -> list[Image.Image]:
     return [frame.convert("RGB") for frame in load_video(source)]
+
+
+def read_references(pipeline_class: type, sources: tuple[str, ...]) -> list[Any]:
+    """As the pipeline's own classes, which keep each file's frame rate and sound."""
+    package = importlib.import_module(pipeline_class.__module__.rpartition(".")[0])
+    references = []
+    for source in sources:
+        kind = next((kind for kind, ends in _REFERENCE_SUFFIXES.items() if source.lower().endswith(ends)), None)
+        if kind is None:
+            suffixes = " ".join(end for ends in _REFERENCE_SUFFIXES.values() for end in ends)
+            raise ValueError(f"--reference takes an image, a video or a sound ({suffixes}), not {source!r}")
+        reference = getattr(package, pipeline_class.__name__.replace("ModularPipeline", f"{kind}Reference"))
+        references.append(reference(image=read_image(source)) if kind == "Image" else reference.from_file(source))
+    return references
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -17,7 +17,7 @@ def load_loras(pipe: Any, loras: tuple[Lora, ...]) -> None:
             raise ValueError(f"{lora} names an expert, and this model has only one transformer")
         source, options = _location(lora.source)
         for name in [EXPERTS[lora.expert]] if lora.expert else experts:
-            adapter, second = f"lora{number}_{name}", {"load_into_transformer_2": True} if name != "transformer" else {}
+            adapter, second = f"lora{number}_{name}", {f"load_into_{name}": True} if name != "transformer" else {}
             pipe.load_lora_weights(source, adapter_name=adapter, **options, **second)
             if adapter not in getattr(experts[name], "peft_config", ()):
                 raise ValueError(f"{lora.source} holds no LoRA weights for {type(pipe).__name__}")

@@ -12,6 +12,11 @@ def set_noise_levels(pipe: Any, generation: Generation) -> None:
     if generation.flow_shift is None and generation.sigmas is None:
         return
     scheduler, config = pipe.scheduler, pipe.scheduler.config
+    if type(scheduler).__name__ == "MiniMaxH3Scheduler":
+        if generation.sigmas is not None:
+            raise ValueError(f"{type(pipe).__name__} has a second schedule for its sound, so it takes no --sigmas")
+        scheduler.set_shift(generation.flow_shift)
+        return
     key = "flow_shift" if config.get("use_flow_sigmas") else "shift" if "Flow" in type(scheduler).__name__ else None
     if key is None or config.get("use_karras_sigmas"):
         raise ValueError(f"{type(pipe).__name__} has no flow schedule, so it takes no --flow-shift or --sigmas")

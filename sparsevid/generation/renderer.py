@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..ops.devices import synchronized_clock
@@ -14,15 +13,26 @@ from ..routing.router import Observation
 from ..settings import Settings
 from ..video.enable import enable
 from ..video.pipelines import transformers_of
-from .arguments import adapt_to_pipeline, call_arguments, call_parameters
+from .arguments import adapt_to_pipeline, call_arguments
+from .blueprint import Blueprint, find_blueprint
 from .clip import Clip
 from .distributed import enable_ulysses
-from .loading import find_pipeline_class, load_pipeline
+from .loading import load_pipeline
+from .results import clip_of
 from .sizes import blaming_the_size
 from .speed import compile_blocks, set_cache
 
 # By the start of the pipeline's name, for those whose call has no frame rate.
-_FRAME_RATES = {"HunyuanVideoFramepack": 30, "WanAnimate": 30, "Wan": 16, "Mochi": 30, "Allegro": 15, "EasyAnimate": 8}
+_FRAME_RATES = {
+    "HunyuanVideoFramepack": 30,
+    "WanAnimate": 30,
+    "Wan": 16,
+    "AnyFlow": 16,
+    "ChronoEdit": 16,
+    "Mochi": 30,
+    "Allegro": 15,
+    "EasyAnimate": 8,
+}
 _COMMON_FRAME_RATE = 24
 
 
@@ -38,11 +48,11 @@ class Render:
 
 class Renderer:
     def __init__(self, generation: Generation, device: torch.device, ulysses: int = 1) -> None:
-        pipeline_class = find_pipeline_class(generation)
-        self.device, self.arguments = device, call_arguments(pipeline_class, generation)
-        self.pipe = load_pipeline(pipeline_class, generation, device)
-        adapt_to_pipeline(self.pipe, generation, self.arguments)
-        self.fps = generation.fps or published_frame_rate(self.pipe)
+        self.blueprint = blueprint = find_blueprint(generation)
+        self.device, self.arguments = device, call_arguments(blueprint, generation)
+        self.pipe = load_pipeline(blueprint, generation, device)
+        adapt_to_pipeline(self.pipe, blueprint, generation, self.arguments)
+        self.fps = generation.fps or published_frame_rate(self.pipe, blueprint)
         self.processor = enable(self.pipe)
         if ulysses > 1:
             enable_ulysses(self.pipe, ulysses, device)
@@ -67,7 +77,9 @@ class Renderer:
         if settings not in self._warm:
             self.use(replace(settings, dense_above=1))
             whole = {"strength": 1.0} if "video" in self.arguments and "mask_video" not in self.arguments else {}
-            self._call(prompt, 0, num_inference_steps=2, output_type="latent" if self._warm else "np", **whole)
+            steps = {"num_inference_steps": 2} if "num_inference_steps" in self.blueprint.parameters else {}
+            skips_decoding = self._warm and not self.blueprint.is_modular  # not all of those can
+            self._call(prompt, 0, output_type="latent" if skips_decoding else "np", **steps, **whole)
             self._warm.add(settings)
 
     def _call(self, prompt: str, seed: int, **overrides: Any) -> Any:
@@ -82,18 +94,11 @@ class Renderer:
         start = synchronized_clock(self.device)
         output = self._call(prompt, seed, output_type="np")
         seconds = synchronized_clock(self.device) - start
-        frames = np.asarray(output.frames[0])
-        if not np.isfinite(frames).all():
-            raise ValueError("the video holds NaN: the model overflowed, so try --dtype bf16 or fp32")
-        sound = None
-        if getattr(output, "audio", None) is not None:
-            sound = output.audio[0].float().cpu().numpy(), self.pipe.vocoder.config.output_sampling_rate
-        clip = Clip((frames.clip(0, 1) * 255).round().astype(np.uint8), self.fps, sound)
-        return Render(clip, seconds)
+        return Render(clip_of(self.pipe, output, self.fps), seconds)
 
 
-def published_frame_rate(pipe: Any) -> float:
-    parameters, name = call_parameters(type(pipe)), type(pipe).__name__
+def published_frame_rate(pipe: Any, blueprint: Blueprint) -> float:
+    parameters, name = blueprint.parameters, blueprint.name
     for argument in ("frame_rate", "fps"):
         if argument in parameters:
             return float(parameters[argument].default)

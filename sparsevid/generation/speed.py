@@ -1,6 +1,7 @@
 """The other ways to go faster, all of them diffusers' own: step caches, dense kernels and compiling."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import diffusers
@@ -12,9 +13,10 @@ from ..video.attachment import attention_modules
 from ..video.pipelines import transformers_of
 
 
-def check_cache(pipeline_class: Any) -> None:
-    if "cache_context" not in inspect.getsource(pipeline_class):
-        raise ValueError(f"{pipeline_class.__name__} does not support diffusers' step caches, so it takes no --cache")
+def check_cache(name: str, classes: Iterable[type]) -> None:
+    """`classes` are the pipeline's own, or its blocks'."""
+    if not any("cache_context" in inspect.getsource(each) for each in classes):
+        raise ValueError(f"{name} does not support diffusers' step caches, so it takes no --cache")
 
 
 def set_cache(pipe: Any, cache: Cache | None) -> None:

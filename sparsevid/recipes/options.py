@@ -36,6 +36,7 @@ class Generation:
     pose_video: str | None = None
     face_video: str | None = None
     video: str | None = None
+    reference: tuple[str, ...] | None = None
     strength: float | None = None
     area: int | None = None
     guidance_2: float | None = None
@@ -69,12 +70,14 @@ class Generation:
         """So that a saved recipe works from any folder."""
         files: dict[str, Any] = {name: _absolute(getattr(self, name)) for name in ("model", *FILE_NAMES)}
         loras = self.lora and tuple(lora._replace(source=_absolute(lora.source)) for lora in self.lora)
-        return dataclasses.replace(self, **files, lora=loras)
+        references = self.reference and tuple(map(_absolute, self.reference))
+        return dataclasses.replace(self, **files, lora=loras, reference=references)
 
 
 GENERATION_NAMES = tuple(field.name for field in dataclasses.fields(Generation))
 FILE_NAMES = ("image", "last_image", "pose_video", "face_video", "video")
 JOB_NAMES = ("prompt", "seeds", "compare")  # for `generate` alone
+REPEATED_NAMES = ("lora", "reference")
 _LISTS = ("frame", "block_shape", "sigmas", "seeds")
 
 
@@ -130,8 +133,9 @@ _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
 def parse_value(name: str, given: object) -> Any:
     """`given` is text, or a list of texts."""
     check_choice("a key", name, (*SETTING_NAMES, *GENERATION_NAMES, *JOB_NAMES))
-    if name == "lora":
-        return tuple(parse_lora(str(text).strip()) for text in (given if isinstance(given, list) else [given])) or None
+    if name in REPEATED_NAMES:
+        texts = (str(text).strip() for text in (given if isinstance(given, list) else [given]))
+        return tuple(map(parse_lora, texts) if name == "lora" else texts) or None
     convert, expected = _CONVERTERS.get(name, (str, "text"))
     text = ",".join(map(str, given)) if isinstance(given, list) and name in _LISTS else given
     if not isinstance(text, str):

@@ -15,7 +15,7 @@ def test_a_command_gets_as_far_as_its_model(sparsevid_command, monkeypatch, comm
     def stop(*_):
         raise ValueError("the model would load now")
 
-    monkeypatch.setattr("sparsevid.generation.loading.find_pipeline_class", stop)
+    monkeypatch.setattr("sparsevid.generation.blueprint.find_blueprint", stop)
     monkeypatch.setattr("sparsevid.generation.distributed.check_launch", stop)
     assert "the model would load now" in sparsevid_command(*shlex.split(command)).err
 

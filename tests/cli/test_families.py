@@ -38,7 +38,7 @@ def test_generate(sparsevid_command, name, with_image, monkeypatch):
     if name == "cosmos":  # as published: no guardrail in the folder, and the pipeline makes its own
         pipe.register_modules(safety_checker=None)
         monkeypatch.setattr(f"{type(pipe).__module__}.CosmosSafetyChecker", AllowEverything)
-        monkeypatch.setattr("sparsevid.generation.loading.is_torchvision_available", lambda: True)  # or its stand-in
+        monkeypatch.setattr("sparsevid.generation.blueprint.is_torchvision_available", lambda: True)  # or its stand-in
     pipe.save_pretrained("model")
     iio.imwrite("first.png", np.full((64, 64, 3), 200, np.uint8))
     frames, height, width = SIZES.get(name, (9, 64, 64))
@@ -82,7 +82,7 @@ def test_a_video_is_redone_as_far_as_its_strength_says(sparsevid_command, name):
 
 @pytest.mark.parametrize("name", ["cosmos", "kandinsky5"])
 def test_a_pipeline_that_needs_torchvision_names_the_extra(sparsevid_command, name, monkeypatch):
-    monkeypatch.setattr("sparsevid.generation.loading.is_torchvision_available", lambda: False)
+    monkeypatch.setattr("sparsevid.generation.blueprint.is_torchvision_available", lambda: False)
     pipe = family_pipeline(name)
     if name == "cosmos":
         pipe.register_modules(safety_checker=None)

@@ -1,0 +1,7 @@
+# MiniMax H3: five seconds, with sound.
+model: MiniMaxAI/MiniMax-H3
+height: 768
+width: 1344
+frames: 124
+steps: 50
+sparsity: 0.5
