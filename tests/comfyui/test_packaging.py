@@ -1,0 +1,51 @@
+"""What ComfyUI sees of the node: how it loads, its inputs and the example workflow."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from sparsevid import Settings
+from sparsevid.comfyui import NODE_CLASS_MAPPINGS
+from sparsevid.settings import SETTING_NAMES
+
+ROOT = Path(__file__).parents[2]
+NODE = NODE_CLASS_MAPPINGS["SparsevidAttention"]
+REQUIRED, ADVANCED = NODE.INPUT_TYPES().values()
+DEFAULTS = {name: options["default"] for name, (_, options) in (REQUIRED | ADVANCED).items() if name != "model"}
+
+
+def test_loads_by_its_path_without_diffusers(tmp_path):
+    program = """
+import importlib.util, sys
+sys.modules.update(dict.fromkeys(["accelerate", "diffusers", "peft"]))
+spec = importlib.util.spec_from_file_location(sys.argv[1], sys.argv[1] + "/__init__.py")
+module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(module)
+assert module.NODE_CLASS_MAPPINGS.keys() == module.NODE_DISPLAY_NAME_MAPPINGS.keys() == {"SparsevidAttention"}
+assert module.NODE_CLASS_MAPPINGS["SparsevidAttention"].__module__ == "sparsevid.comfyui.node"
+assert sys.modules["sparsevid"].__file__.startswith(sys.argv[1])
+"""
+    (folder := tmp_path / "ComfyUI-sparsevid").symlink_to(ROOT)
+    subprocess.run([sys.executable, "-c", program, folder], check=True, cwd=tmp_path)
+
+
+def test_every_setting_is_an_input_with_a_tooltip_and_its_default(monkeypatch):
+    assert list(REQUIRED) == ["model", "sparsity", "tolerance"]
+    assert set(DEFAULTS) == set(SETTING_NAMES)
+    assert all(len(options["tooltip"]) > 20 for _, options in (REQUIRED | ADVANCED).values())
+    assert all(options["advanced"] for _, options in ADVANCED.values())
+    monkeypatch.setattr("sparsevid.comfyui.node.patched", lambda model, settings: settings)
+    assert NODE().patch(None, **DEFAULTS) == (Settings(),)
+    for name, (kind, _) in ADVANCED.items():
+        if isinstance(kind, list):
+            assert len({NODE().patch(None, 0.5, **{name: choice}) for choice in kind}) == len(kind)
+
+
+def test_the_example_workflow_samples_through_the_node():
+    workflow = json.loads((ROOT / "example_workflows" / "wan-text-to-video.json").read_bytes())
+    nodes = {node["id"]: node for node in workflow["nodes"]}
+    models = [(nodes[link[1]]["type"], nodes[link[3]]["type"]) for link in workflow["links"] if link[5] == "MODEL"]
+    assert models[-2:] == [("ModelSamplingSD3", "SparsevidAttention"), ("SparsevidAttention", "KSampler")]
+    [ours] = [node for node in nodes.values() if node["type"] == "SparsevidAttention"]
+    assert ours["widgets_values"] == list(DEFAULTS.values())
