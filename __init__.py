@@ -1,21 +1,33 @@
 """What ComfyUI loads when this repository lies in its custom_nodes folder."""
 
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 from pathlib import Path
 
 import torch
 
-if torch.__version__ < "2.8":
-    raise ImportError(f"sparsevid needs torch 2.8 or later, and this ComfyUI has {torch.__version__}")
+_REPOSITORY = Path(__file__).resolve().parent
 
-# ComfyUI names this module by its path, and Triton names kernels by their module. So the package gets its own name.
-if "sparsevid" not in sys.modules:
-    _spec = importlib.util.spec_from_file_location("sparsevid", Path(__file__).parent / "sparsevid" / "__init__.py")
-    sys.modules["sparsevid"] = importlib.util.module_from_spec(_spec)
-    _spec.loader.exec_module(sys.modules["sparsevid"])
 
-_node = importlib.import_module("sparsevid.comfyui")
-NODE_CLASS_MAPPINGS = _node.NODE_CLASS_MAPPINGS
-NODE_DISPLAY_NAME_MAPPINGS = _node.NODE_DISPLAY_NAME_MAPPINGS
+def _import_package(folders: list[str]) -> None:
+    spec = importlib.machinery.PathFinder.find_spec("sparsevid", folders)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules["sparsevid"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["sparsevid"])
+
+
+if __name__ == "sparsevid":
+    # Python was started beside the clone, and took it for the package. An installed one comes first.
+    _others = [folder for folder in sys.path if Path(folder, "sparsevid").resolve() != _REPOSITORY]
+    _import_package([*_others, str(_REPOSITORY)])
+else:
+    if torch.__version__ < "2.8":
+        raise ImportError(f"sparsevid needs torch 2.8 or later, and this ComfyUI has {torch.__version__}")
+    # ComfyUI names this module by its path, and Triton names kernels by their module. So the package gets its own name.
+    if "sparsevid" not in sys.modules:
+        _import_package([str(_REPOSITORY)])
+    _node = importlib.import_module("sparsevid.comfyui")
+    NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS = _node.NODE_CLASS_MAPPINGS, _node.NODE_DISPLAY_NAME_MAPPINGS

@@ -76,4 +76,5 @@ class Patch:
         elif stats.dense_calls:
             log.warning("sparsevid: nothing ran sparse: %s", stats)
         else:
-            log.warning("sparsevid: nothing ran sparse: another node replaces the video's attention")
+            cause = "the video's attention never reached ComfyUI's hook; another node may replace it"
+            log.warning("sparsevid: nothing ran sparse: %s", cause)

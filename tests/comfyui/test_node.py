@@ -137,7 +137,8 @@ def test_a_block_that_never_reaches_the_hook_is_told_of(lines):
             return attention(context, context, context, HEADS, transformer_options=transformer_options)
 
     sample(patch(Patcher(Replaced())), LATENT, TEXT)
-    assert lines() == [("WARNING", "sparsevid: nothing ran sparse: another node replaces the video's attention")]
+    [(level, line)] = lines()
+    assert (level, "never reached ComfyUI's hook" in line) == ("WARNING", True)
 
 
 @pytest.mark.parametrize("comes_first", [True, False], ids=["before the node", "after it"])

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from sparsevid import Settings
 from sparsevid.comfyui import NODE_CLASS_MAPPINGS
 from sparsevid.settings import SETTING_NAMES
@@ -17,17 +19,28 @@ DEFAULTS = {name: options["default"] for name, (_, options) in (REQUIRED | ADVAN
 
 def test_loads_by_its_path_without_diffusers(tmp_path):
     program = """
-import importlib.util, sys
+import importlib.util, os, sys
 sys.modules.update(dict.fromkeys(["accelerate", "diffusers", "peft"]))
 spec = importlib.util.spec_from_file_location(sys.argv[1], sys.argv[1] + "/__init__.py")
 module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
 assert module.NODE_CLASS_MAPPINGS.keys() == module.NODE_DISPLAY_NAME_MAPPINGS.keys() == {"SparsevidAttention"}
 assert module.NODE_CLASS_MAPPINGS["SparsevidAttention"].__module__ == "sparsevid.comfyui.node"
-assert sys.modules["sparsevid"].__file__.startswith(sys.argv[1])
+assert sys.modules["sparsevid"].__file__.startswith(os.path.realpath(sys.argv[1]))
 """
     (folder := tmp_path / "ComfyUI-sparsevid").symlink_to(ROOT)
     subprocess.run([sys.executable, "-c", program, folder], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_the_clone_does_not_hide_the_package_from_a_python_beside_it(tmp_path, is_installed):
+    (tmp_path / "sparsevid").symlink_to(ROOT)
+    (site := tmp_path / "site").mkdir()
+    if is_installed:
+        (site / "sparsevid").symlink_to(ROOT / "sparsevid")
+    program = f"import sys; sys.path.insert(1, {str(site)!r}); import sparsevid; print(sparsevid.__file__)"
+    found = subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, capture_output=True, text=True)
+    assert found.stdout.strip() == str((site if is_installed else ROOT.resolve()) / "sparsevid" / "__init__.py")
 
 
 def test_every_setting_is_an_input_with_a_tooltip_and_its_default(monkeypatch):
