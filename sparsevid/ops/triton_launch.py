@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .backend import why_no_module
 
-OLDEST_TRITON = "3.6"
+OLDEST_TRITON = "3.5"
 
 Launch = Callable[[str, tuple[int, ...], dict[str, Any]], None]
 

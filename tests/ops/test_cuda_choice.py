@@ -18,7 +18,7 @@ def choose(monkeypatch, fresh_registry):
     def label_on(capability, precision="auto", frontend=None, dim=128, faulty=()):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(capability, 10))
         monkeypatch.setitem(sys.modules, "cudnn", frontend)
-        monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.6.0"))
+        monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.5.0"))
         monkeypatch.setattr(registry, "without_autocast", lambda _: torch.no_grad())
         monkeypatch.setattr(registry, "self_check", lambda backend, _: "wrong" if backend.label in faulty else None)
         monkeypatch.setattr(registry, "checked_stages", lambda backend, _: (backend.stages, {}))
@@ -74,4 +74,4 @@ def test_int8_is_refused_where_there_is_none():
 def test_the_hint_names_the_platform_s_package(monkeypatch, platform, package, module, cause):
     monkeypatch.setitem(sys.modules, "triton", module)
     monkeypatch.setattr(sys, "platform", platform)
-    assert why_no_triton().endswith(f'{cause}: pip install "{package}>=3.6"')
+    assert why_no_triton().endswith(f'{cause}: pip install "{package}>=3.5"')
