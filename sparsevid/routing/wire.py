@@ -55,7 +55,7 @@ def segment_numbers(segments: Sequence[Segment]) -> list[int]:
     numbers: list[int] = []
     for segment in segments:
         if isinstance(segment, Video):
-            numbers += [*segment.grid, *segment.given]
+            numbers += [*segment[:3], *segment.given]  # torch 2.9 cannot trace a named tuple's properties
         else:
             numbers += [0, 0, 0, 0, _OPEN if segment is ... else segment]
     return numbers
