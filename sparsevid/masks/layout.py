@@ -49,7 +49,8 @@ def check_segments(segments: Sequence[Segment]) -> None:
         raise ValueError(f"only one segment may be left open as ..., unlike in {segments!r}")
     for segment in segments:
         if isinstance(segment, Video):
-            if not (are_counts([*segment[:3]], 3, least=1) and are_counts(segment.given, 2)):
+            sizes = [segment.frames, segment.height, segment.width]
+            if not (are_counts(sizes, 3, least=1) and are_counts(segment.given, 2)):
                 raise ValueError(f"a video has three positive sizes and two counts of given frames, unlike {segment}")
         elif segment is not ... and not is_count(segment):
             raise ValueError(f"a segment is a Video, a count of exact tokens or ..., not {segment!r}")

@@ -55,7 +55,8 @@ def segment_numbers(segments: Sequence[Segment]) -> list[int]:
     numbers: list[int] = []
     for segment in segments:
         if isinstance(segment, Video):
-            numbers += [*segment[:3], *segment.given]  # torch 2.9 cannot trace a named tuple's properties
+            # torch 2.8 traces neither a named tuple's slices nor its properties.
+            numbers += [segment.frames, segment.height, segment.width, *segment.given]
         else:
             numbers += [0, 0, 0, 0, _OPEN if segment is ... else segment]
     return numbers

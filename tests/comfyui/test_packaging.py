@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,8 @@ def test_the_clone_does_not_hide_the_package_from_a_python_beside_it(tmp_path, i
     (site := tmp_path / "site").mkdir()
     if is_installed:
         (site / "sparsevid").symlink_to(ROOT / "sparsevid")
+    elif Path(sysconfig.get_path("platlib"), "sparsevid").exists():
+        pytest.skip("this environment has a wheel of sparsevid installed")
     program = f"import sys; sys.path.insert(1, {str(site)!r}); import sparsevid; print(sparsevid.__file__)"
     found = subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, capture_output=True, text=True)
     assert found.stdout.strip() == str((site if is_installed else ROOT.resolve()) / "sparsevid" / "__init__.py")
