@@ -11,6 +11,7 @@ import sparsevid
 from sparsevid import sparse_attention
 from tests.support.calls import attend
 from tests.support.exact import clustered, exact_attention, randn, relative_error, token_mask
+from tests.support.memory import peak_growth
 
 NO_FRAME = (0, 0, 0, 0)
 PLAIN = {"order": "raster", "ranking": "pooled", "tail": 0}
@@ -95,21 +96,15 @@ def test_chunks_keep_the_frame_the_density_and_the_error(monkeypatch, limit):
     assert relative_error(out, exact) < 1.5 * relative_error(whole, exact)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_masks_never_exist_whole():
-    script = """
-import re, torch, sparsevid
-peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+    setup = """
 sparsevid.ops.backend.Backend.max_scores = 2**19
 q, k, v = torch.randn(3, 1, 1, 2**18, 2)
 settings = {"sparsity": 0.999, "block_shape": (32, 32), "order": "raster", "tail": 0}
 sparsevid.sparse_attention(q[:, :, :1024], k[:, :, :1024], v[:, :, :1024], grid=(1, 32, 32), **settings)
-before = peak()
-sparsevid.sparse_attention(q, k, v, grid=(64, 64, 64), **settings)
-print(peak() - before)
 """
     all_scores = 4 * (2**18 // 32) ** 2
-    assert int(subprocess.check_output([sys.executable, "-c", script])) < all_scores / 2
+    assert peak_growth(setup, "sparsevid.sparse_attention(q, k, v, grid=(64, 64, 64), **settings)") < all_scores / 2
 
 
 def test_without_a_kernel_it_is_dense_and_says_so(fresh_registry):

@@ -1,7 +1,5 @@
 import itertools
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from sparsevid.ops.reference import ReferenceBackend
 from tests.support.exact import assert_matches, exact_attention, randn, random_blocks, to_sabi
 from tests.support.int8_cases import Int8Cases
 from tests.support.kernel_cases import KernelCases
+from tests.support.memory import peak_growth
 from tests.support.stage_cases import StageCases
 
 
@@ -75,16 +74,11 @@ def test_offsets_past_two_to_the_31():
     assert_matches(block_sparse_attention(spread, spread, spread, sabi), exact_attention(spread, spread, spread))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_is_linear_at_118806_tokens():
-    script = """
-import re, torch, sparsevid
-peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+    setup = """
 q, k, v = torch.randn(3, 1, 1, 118806, 128)
 sabi = sparsevid.masks.select_sabi(torch.rand(1, 1, 929, 929), 0.99)
 sparsevid.ops.block_sparse_attention(q[:, :, :9], k, v, sabi[:, :, :1])
-before = peak()
-out, lse = sparsevid.ops.block_sparse_attention(q, k, v, sabi)
-print((peak() - before) / out.nbytes)
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script])) < 1.5
+    output = 4 * 118806 * 128
+    assert 0.9 < peak_growth(setup, "sparsevid.ops.block_sparse_attention(q, k, v, sabi)") / output < 1.5
