@@ -17,6 +17,8 @@ class Advice(NamedTuple):
 
 
 def advise(results: Results, min_psnr: float) -> Advice:
+    if not results.outcomes:
+        return Advice("No recommendation: other versions made all these results.", "Run the sweep again for one.")
     complete = [outcome for outcome in results.outcomes if outcome.is_complete]
     if not complete:
         return Advice("No recommendation: every setting has a failed or missing run.", "Mend that, and run again.")

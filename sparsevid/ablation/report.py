@@ -44,7 +44,7 @@ COLUMNS = {
 }
 
 
-def render_report(sweep: Sweep, store: Store, results: Results, advice: Advice, min_psnr: float, device: str) -> str:
+def render_report(sweep: Sweep, store: Store, results: Results, advice: Advice, min_psnr: float) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(cell=format_cell, base64=lambda data: base64.b64encode(data).decode())
     outcomes = [*results.outcomes, *results.earlier]
@@ -57,8 +57,8 @@ def render_report(sweep: Sweep, store: Store, results: Results, advice: Advice, 
         script_hash=hashlib.sha256(script.encode()).digest(),
         model=sweep.generation.model or "the demo model",
         size=results.dense[0].metrics["size"] if results.dense else "no video",
-        steps=sweep.generation.steps,
-        device=device,
+        steps=store.identity["steps"],
+        device=store.identity["device"],
         made_by=store.made_by,
         advice=advice,
         columns=COLUMNS,

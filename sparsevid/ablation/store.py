@@ -79,7 +79,7 @@ def prepare_folder(folder: Path) -> None:
 
 
 class Store:
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, identity: dict[str, Any], only_reports: bool = False) -> None:
         self.folder, self.made_by, manifest = folder, made_by(), folder / "sweep.json"
         stored: dict[str, Any] = {"format": FORMAT, "identity": identity}
         if manifest.exists():
@@ -91,6 +91,9 @@ class Store:
             stored["format_1_made_by"] = made_by({"sparsevid": "0.1.0", **hosts})
         self.content_of = functools.cache(by_content)
         self.runs = self._read_runs(stored.get("format_1_made_by"))
+        if only_reports and all(run.made_by != self.made_by for run in self.runs.values()):
+            identity = {**stored["identity"], "model": identity["model"]}  # a preset may have changed since
+        self.identity = identity
         if any(run.error is None for run in self.runs.values()):
             self._check_same(stored["identity"], identity)
         write_text(manifest, json.dumps({**stored, "format": FORMAT, "identity": identity}, indent=1))

@@ -60,11 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
     except filelock.Timeout:
         raise ValueError(f"another sweep is writing to {folder}") from None
     with lock:
-        identity = identity_of(spec, sweep.generation, device)
-        store = Store(folder, identity)
+        store = Store(folder, identity_of(spec, sweep.generation, device), arguments.report_only)
         if not arguments.report_only:
             Runner(sweep, store, device, arguments.perceptual).run()
-        _report(sweep, store, arguments.min_psnr, identity["device"])
+        _report(sweep, store, arguments.min_psnr)
 
 
 def _read_sweep(arguments: argparse.Namespace, has_images: bool = False) -> "Sweep":
@@ -82,7 +81,7 @@ def _read_sweep(arguments: argparse.Namespace, has_images: bool = False) -> "Swe
     return sweep
 
 
-def _report(sweep: "Sweep", store: "Store", min_psnr: float, device: str) -> None:
+def _report(sweep: "Sweep", store: "Store", min_psnr: float) -> None:
     from ..ablation.advice import advise, config_text
     from ..ablation.report import render_report
     from ..ablation.results import collect, csv_rows, earlier_rows, summary_rows
@@ -92,7 +91,7 @@ def _report(sweep: "Sweep", store: "Store", min_psnr: float, device: str) -> Non
         raise ValueError(f"{folder} holds no results: leave out --report-only")
     advice, best_file = advise(results, min_psnr), folder / "best.yaml"
     write_csv(folder / "results.csv", csv_rows(results))
-    write_text(folder / "report.html", render_report(sweep, store, results, advice, min_psnr, device))
+    write_text(folder / "report.html", render_report(sweep, store, results, advice, min_psnr))
     print(format_table(summary_rows(results)))
     if results.earlier:
         print(f"\nBy other versions, and so not recommended from:\n{format_table(earlier_rows(results))}")

@@ -13,6 +13,7 @@ from tests.support.sweeps import rows
 
 STORED = Path(__file__).parent / "format_2"
 SMALL = {"block_shape": (32, 32), "min_tokens": 0}
+TINY = ("--frames", 5, "--height", 64, "--width", 64, "--min-tokens", 0)
 
 
 def test_a_results_folder_opens_whole_and_its_default_is_not_taken_for_today_s(sparsevid_command):
@@ -29,6 +30,17 @@ def test_a_results_folder_opens_whole_and_its_default_is_not_taken_for_today_s(s
     assert "sparsity=0.5 block_shape=32x32 min_tokens=0" in result.out
     assert "tolerance=0.2 block_shape=32x32 dense_above=model dense_layers=1 min_tokens=0" in result.out
     assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_results_folder_opens_though_its_preset_has_changed(sparsevid_command):
+    shutil.copytree(STORED / "results", "results")
+    stored, changed = rows(), ("ablate", "-o", "results", *TINY, "--steps", 7)
+    result = sparsevid_command(*changed, "--report-only")
+    assert result.code == 0
+    assert "other versions made all" in result.out
+    assert [row["psnr"] for row in rows()] == [row["psnr"] for row in stored]
+    assert "3 steps" in Path("results/report.html").read_text(encoding="utf-8")
+    assert "another steps (3, now 7)" in sparsevid_command(*changed).err
 
 
 @pytest.mark.parametrize("file", ["tolerance.mp4.yaml", "best.yaml"])
@@ -63,41 +75,13 @@ def test_a_stored_file_does_not_take_the_makers_values_that_came_later(tmp_path,
 def test_a_batch_resumes_over_a_stored_video(sparsevid_command):
     shutil.copy(STORED / "sparsity.mp4.yaml", "out-seed0.mp4.yaml")
     Path("out-seed0.mp4").write_text("finished")
-    flags = [
-        "--frames",
-        "5",
-        "--steps",
-        "3",
-        "--height",
-        "64",
-        "--width",
-        "64",
-        "--min-tokens",
-        "0",
-        "--block-shape",
-        "32x32",
-        "--seeds",
-        "0,1",
-    ]
+    flags = [*TINY, "--steps", 3, "--block-shape", "32x32", "--seeds", "0,1"]
     assert "Kept out-seed0.mp4" in sparsevid_command("generate", "a red circle", *flags, "--sparsity", 0.5).out
     assert "Kept" not in sparsevid_command("generate", "a red circle", *flags).out
 
 
 def test_a_recipe_of_today_keeps_its_tightened_warm_up(sparsevid_command):
-    flags = [
-        "--frames",
-        "5",
-        "--steps",
-        "2",
-        "--height",
-        "64",
-        "--width",
-        "64",
-        "--min-tokens",
-        "0",
-        "--dense-layers",
-        "1",
-    ]
+    flags = [*TINY, "--steps", 2, "--dense-layers", 1]
     sparsevid_command("generate", "a red circle", *flags)
     assert BlitzProcessor.from_config("out.mp4.yaml").settings == Settings(dense_layers=1, min_tokens=0)
     Path("later.yaml").write_text("format: 3")
