@@ -15,18 +15,7 @@ from tests.support.exact import randn
 
 @pytest.mark.parametrize(("suite", "rows"), [("attention", 2), ("stages", 15), ("model", 1), ("sweep", 8)])
 def test_suite_writes_its_table(sparsevid_command, suite, rows):
-    size = (
-        "--tokens",
-        4096 if suite == "model" else 2048,
-        "--dim",
-        16,
-        "--sparsity",
-        0.5,
-        "--rounds",
-        1,
-        "--device",
-        "cpu",
-    )
+    size = ("--tokens", 4096 if suite == "model" else 2048, "--dim=16", "--sparsity=0.5", "--rounds=1", "--device=cpu")
     assert "speed-up" in sparsevid_command("bench", suite, *size, "--csv", "b.csv").out
     assert len(Path("b.csv").read_text().splitlines()) >= 1 + rows
 

@@ -68,22 +68,8 @@ def test_a_block_is_timed_sparse(sparsevid_command, monkeypatch):
 def test_a_models_folder_and_the_size_flags(sparsevid_command):
     wan_pipeline().save_pretrained("mine")
     for model, size, tokens, layers in (("mine", (256, 512, 29), 4096, 2), (DEMO_MODEL, (128, 128, 61), 4096, 5)):
-        flags = [
-            x for name, value in zip(("height", "width", "frames"), size, strict=True) for x in (f"--{name}", value)
-        ]
-        result = sparsevid_command(
-            "bench",
-            "model",
-            "--model",
-            model,
-            *flags,
-            "--sparsity",
-            0.8,
-            "--csv",
-            "b.csv",
-            "--overwrite",
-            "--traceback",
-        )
+        flags = "--height={} --width={} --frames={} --sparsity=0.8 --csv=b.csv --overwrite".format(*size).split()
+        result = sparsevid_command("bench", "model", "--model", model, *flags)
         (row,) = csv.DictReader(Path("b.csv").read_text().splitlines())
         assert (int(row["tokens"]), round(float(row["density"]), 1)) == (tokens, 0.2), result.err
         shape = architecture_of(str(model))

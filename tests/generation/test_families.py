@@ -15,20 +15,7 @@ from sparsevid.generation.videos import Clip
 from sparsevid.runtime.router import Router
 from tests.support.families import FAMILIES, AllowEverything, family_pipeline, hunyuan_from_image, wan_from_image
 
-SPARSE = (
-    "--sparsity",
-    0.5,
-    "--steps",
-    2,
-    "--min-tokens",
-    0,
-    "--dense-above",
-    1,
-    "--block-shape",
-    "32x32",
-    "--guidance",
-    2,
-)
+SPARSE = ("--sparsity=0.5", "--steps=2", "--min-tokens=0", "--dense-above=1", "--block-shape=32x32", "--guidance=2")
 # Allegro's VAE decodes nothing smaller than one tile.
 SIZES = {"allegro": (24, 320, 320), "mochi": (7, 64, 64)}
 FRAME_RATES = {
@@ -60,15 +47,7 @@ def test_generate(sparsevid_command, name, with_image, monkeypatch):
     pipe.save_pretrained("model")
     iio.imwrite("first.png", np.full((64, 64, 3), 200, np.uint8))
     frames, height, width = SIZES.get(name, (9, 64, 64))
-    options = (
-        "--frames",
-        frames,
-        "--height",
-        height,
-        "--width",
-        width,
-        *(("--image", "first.png") if with_image else ()),
-    )
+    options = ("--frames", frames, "--height", height, "--width", width, *["--image=first.png"] * with_image)
     result = sparsevid_command("generate", "a cat runs", "--model", "model", *SPARSE, *options, "--traceback")
     assert "back end cpu" in result.out
     meta = iio.immeta("out.mp4", plugin="FFMPEG")
@@ -95,20 +74,7 @@ def test_a_preset_for_image_to_video(sparsevid_command, monkeypatch, preset, mak
         monkeypatch.setattr("sparsevid.generation.weights._location", lambda *_: ("lora", {}))
     monkeypatch.setattr(Router, "attend", lambda self, call, *rest: seen.append(call) or attend(self, call, *rest))
     iio.imwrite("first.png", np.full((256, 128, 3), 200, np.uint8))
-    command = (
-        "generate",
-        "a cat",
-        "--config",
-        preset,
-        "--model",
-        "model",
-        "--area",
-        8192,
-        "--frames",
-        17,
-        "--steps",
-        4,
-    )
+    command = ("generate", "a cat", "--config", preset, "--model=model", "--area=8192", "--frames=17", "--steps=4")
     assert "needs --image" in sparsevid_command(*command).err
     flags = ("--image", "first.png", "--sparsity", 0.5, "--min-tokens", 0, "--block-shape", "32x32", "--traceback")
     assert re.search("17 frames of 64x128.*back end cpu", sparsevid_command(*command, *flags).out)

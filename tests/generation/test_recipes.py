@@ -25,13 +25,7 @@ from tests.support.models import TOYS
 from tests.support.pipelines import wan_pipeline
 
 SIZE = {"frames": "5", "steps": "4", "height": "64", "width": "64"}
-QUICK = (
-    *(x for name, value in SIZE.items() for x in (f"--{name}", value)),
-    "--min-tokens",
-    0,
-    "--block-shape",
-    "32x32",
-)
+QUICK = (*(f"--{name}={value}" for name, value in SIZE.items()), "--min-tokens=0", "--block-shape=32x32")
 
 
 def renderer_for(**options):
@@ -123,18 +117,7 @@ def test_compile_gives_the_same_video(sparsevid_command):
 def test_the_saved_recipe_makes_the_same_video_from_any_folder(sparsevid_command, monkeypatch, name):
     wan_pipeline().save_pretrained("wan")
     save_lora("lora", 1)
-    options = (
-        "--lora",
-        "lora:0.7",
-        "--sigmas",
-        "1,0.8,0.6,0.4",
-        "--tolerance",
-        0.3,
-        "--cache",
-        "first-block",
-        "--seed",
-        5,
-    )
+    options = ("--lora=lora:0.7", "--sigmas=1,0.8,0.6,0.4", "--tolerance=0.3", "--cache=first-block", "--seed=5")
     sparsevid_command("generate", "null: a #1 cat", "--model", "wan", *QUICK, *options, "-o", name, "--traceback")
     recipe = yaml.safe_load(Path(f"{name}.yaml").read_text())
     assert (recipe["versions"]["torch"], recipe["stats"]["backend"]) == (torch.__version__, "cpu")
