@@ -20,7 +20,7 @@ from ..costs import ASCEND
 MAX_MASK = 2**30  # bytes of the tail's mask, at a time
 
 BLITZ_BLOCKS = (128, 256, 512, 1024)
-_BUILD = "build torch_bsa from a current ops-transformer, as docs/ascend.md shows"
+_BUILD = "build torch_bsa from a current ops-transformer, as docs/hardware.md shows"
 
 
 def torch_npu() -> Any:
