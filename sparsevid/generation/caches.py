@@ -33,13 +33,17 @@ _NEVER_DONE = 10**6  # steps, so that MagCache's calibration neither prints nor 
 
 def check_cache(cache: Cache, name: str, classes: Iterable[type]) -> None:
     """`name` is the pipeline's, and `classes` are its own or its blocks'."""
+    is_classic = issubclass(getattr(diffusers, name), diffusers.DiffusionPipeline)
     if cache.name == "cache-dit":
+        if not is_classic:
+            raise ValueError(f"{name} is modular, and cache-dit takes only classic pipelines")
         if importlib.util.find_spec("cache_dit") is None:
             raise ImportError("--cache cache-dit needs that package: pip install cache-dit")
     elif not hasattr(diffusers, _CONFIGS[cache.name]):
         raise ValueError(f"the {cache.name} cache needs a newer diffusers than {diffusers.__version__}")
     elif not any("cache_context" in inspect.getsource(each) for each in classes):
-        raise ValueError(f"{name} does not support diffusers' step caches; --cache cache-dit may suit it")
+        way_out = "--cache cache-dit may suit it" if is_classic else "a newer diffusers may"
+        raise ValueError(f"{name} does not support diffusers' step caches; {way_out}")
     elif cache.name == "sea" and not pipeline_facts(name).takes_sea_cache:
         raise ValueError(f"diffusers has no sea cache for {name}, only for Wan from text and Cosmos 3")
 
@@ -61,10 +65,10 @@ class StepCache:
         self._remove()
         if cache is None:
             return
-        if cache.name == "mag" and not self._ratios:
-            self._calibrate()
-        self.cache = cache
         try:
+            if cache.name == "mag" and not self._ratios:
+                self._calibrate()
+            self.cache = cache
             self._enable(cache, has_guidance)
         except (ValueError, AssertionError) as error:  # cache-dit asserts
             self._remove()

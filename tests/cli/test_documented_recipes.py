@@ -16,6 +16,9 @@ def test_a_command_gets_as_far_as_its_model(sparsevid_command, monkeypatch, comm
     def stop(*_):
         raise ValueError("the model would load now")
 
+    Path("shots.csv").write_text(re.search(r"```csv\n(.*?)```", PAGE, re.DOTALL)[1])
+    for image in ("dog.png", "beach.jpg"):
+        Path(image).touch()
     monkeypatch.setattr("sparsevid.generation.pipeline_spec.find_spec", stop)
     monkeypatch.setattr("sparsevid.generation.speedups.check_launch", stop)
     assert "the model would load now" in sparsevid_command(*shlex.split(command)).err

@@ -19,7 +19,7 @@ KNOWS_BRANCHES = Version(diffusers.__version__) >= Version("0.44")
 
 
 @pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("model", [("--model", "wan"), ()], ids=["wan", "demo"])
+@pytest.mark.parametrize("model", [("--model", "wan"), pytest.param((), marks=pytest.mark.slow)], ids=["wan", "demo"])
 def test_a_cache_skips_steps_says_how_many_and_keeps_nothing_between_videos(sparsevid_command, model, cache):
     wan_pipeline(experts=2).save_pretrained("wan")
     command = ("generate", "a red circle", *model, *QUICK, "--steps", 16, "--sparsity", 0.5, "--json")

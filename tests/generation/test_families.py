@@ -35,6 +35,7 @@ CASES = [(name, name in ("framepack", "easyanimate-image")) for name in FAMILIES
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "with_image"), CASES)
 def test_generate(sparsevid_command, name, with_image, monkeypatch):
     pipe = family_pipeline(name)

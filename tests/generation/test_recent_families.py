@@ -133,6 +133,8 @@ def test_h3_takes_a_shift_and_a_lora(generate, h3):
         (("--fps", 30), "sound for 24 frames a second"),
         (("--sigmas", "1,0.5,0.2"), "takes no --sigmas"),
         (("--cache", "first-block"), "cache"),
+        (("--cache", "mag"), "cache"),
+        (("--cache", "cache-dit"), "only classic pipelines"),
         (("--offload", "sequential"), "use --offload group"),
         (("--reference", "wide.png"), "needs --frames"),
         (("--reference", "notes.txt", "--frames", 124), "an image, a video or a sound"),

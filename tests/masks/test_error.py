@@ -65,6 +65,7 @@ def test_an_outlier_key(length, share, blocks):
     assert error_of(q, k, v, 0.5, **blocks) < 1.5 * usual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [10, 1000])
 @pytest.mark.parametrize("which", [0, 2], ids=["queries", "values"])
 def test_outlier_tokens(which, factor):
@@ -74,6 +75,7 @@ def test_outlier_tokens(which, factor):
     assert error_of(*tensors) < 1.3 * usual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("factor", [50, 1 / 50])
 def test_an_outlier_channel(factor, dtype):

@@ -61,6 +61,7 @@ def enable(pipe, sparsity=EVERY_BLOCK):
     sparsevid.enable(pipe, sparsity=sparsity, dense_above=1.0, **SMALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enable_first", [True, False])
 @pytest.mark.parametrize("offload", OFFLOADS)
 @pytest.mark.parametrize("name", ["wan", "mochi", "hunyuan", "hunyuan15", "ltx2"])  # every kind of encoder
