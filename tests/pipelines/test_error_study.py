@@ -4,6 +4,7 @@ import pytest
 
 from pipelines.error_study import chart, methods, tables
 from pipelines.error_study.layers import vjepa_layers
+from sparsevid import Settings
 from sparsevid.bench.vjepa import read_clip
 from tests.support.clips import write_clip
 
@@ -45,6 +46,8 @@ def test_the_study(layers, tmp_path, monkeypatch):
 
     for row in tables.tolerances(layers, (0.05, 0.15)):
         assert 0.7 < row["mean error"] / row["tolerance"] < 1.4
+    # portable's tail is rougher, and its trial must know that.
+    assert tables.outcomes(layers, Settings(tolerance=0.05, backend="portable"))[0].mean() < 0.062
 
     assert all(0 < row["worst ratio"] < 1 for row in tables.worst_heads(layers))
 
