@@ -20,7 +20,7 @@ from ..ops.backend import Backend
 from ..ops.backends.ascend import BlitzBackend
 from ..ops.backends.cuda.triton import TritonBackend
 from ..ops.backends.portable import PortableBackend
-from ..ops.costs import ASCEND, Cost, assumed_density, nvidia_cost
+from ..ops.costs import ASCEND, Cost, assumed_density, nvidia_cost, paying_tokens
 from ..plan import make_plan
 from ..runtime.decision import AT_PURE_NOISE
 from ..settings import DEFAULT_TOLERANCE, Settings
@@ -223,7 +223,7 @@ def break_evens() -> list[dict[str, Any]]:
     costs = {name: nvidia_cost(*card) for name, card in CARDS.items()} | {"Ascend 910B2": ASCEND}
 
     def tokens(cost: Cost, heads: int, dense_kernel: str = "") -> int | None:
-        return cost.paying_tokens(assumed_density(DEFAULT_TOLERANCE), heads, DIM, dense_kernel, Backend.min_tokens)
+        return paying_tokens(cost, assumed_density(DEFAULT_TOLERANCE), heads, DIM, dense_kernel, Backend.min_tokens)
 
     return [
         {

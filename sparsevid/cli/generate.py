@@ -118,9 +118,10 @@ def _jobs(
         raise ValueError(f"that is {len(prompts) * len(seeds)} videos, and the limit is {MAX_VIDEOS}")
     jobs, generation = [], generation.with_absolute_paths()
     shared = contents_of(generation) | ({"model": by_content(generation.model)} if generation.model else {})
+    images = {image: by_content(image) for image in {prompt.image for prompt in prompts} if image}
     for number, (prompt, image) in enumerate(prompts, 1):
         own = dataclasses.replace(generation, image=image).with_absolute_paths()
-        contents = shared | ({"image": by_content(image)} if image else {})
+        contents = shared | ({"image": images[image]} if image else {})
         for seed in seeds:
             options = vars(dataclasses.replace(own, seed=seed))
             recipe = {"prompt": prompt, **options, **vars(settings), "compare": values.get("compare")}

@@ -54,6 +54,7 @@ class StepCache:
     def __init__(self, pipe: Any, stats: Stats, run_briefly: Callable[[], object]) -> None:
         self.pipe, self.stats, self.run_briefly = pipe, stats, run_briefly
         self.transformers: dict[str, Any] = transformers_of(pipe)
+        self._layers = {each: len(attention_modules(each)) for each in self.transformers.values()}
         self.cache: Cache | None = None
         self._ratios: dict[str, list[float]] = {}
         self._hooks: list[Any] = []
@@ -100,7 +101,7 @@ class StepCache:
         """Most caches still run a few blocks of a pass that they skip."""
         calls, self._calls = self._calls, self.stats.sparse_calls + self.stats.dense_calls
         self._forwards += 1
-        self._skipped += self._calls - calls <= len(attention_modules(transformer)) / 2
+        self._skipped += self._calls - calls <= self._layers[transformer] / 2
         if self.cache and self.cache.name in _BY_TIMESTEP and not _KNOWS_BRANCHES:
             before, self._timestep = self._timestep, self.pipe.current_timestep
             if before is self._timestep:
@@ -111,9 +112,8 @@ class StepCache:
 
     def _enable(self, cache: Cache, has_guidance: bool) -> None:
         if cache.name == "cache-dit":
-            layers = min(len(attention_modules(transformer)) for transformer in self.transformers.values())
             config = _cache_dit().DBCacheConfig(
-                Fn_compute_blocks=min(8, max(layers // 4, 1)),
+                Fn_compute_blocks=min(8, max(min(self._layers.values()) // 4, 1)),
                 residual_diff_threshold=cache.strength,
                 enable_separate_cfg=None if has_guidance else False,  # it assumes each model's usual guidance
             )

@@ -5,6 +5,7 @@ our kernels. The model is fixed, so that no timing ever changes a result.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -38,11 +39,13 @@ class Cost(NamedTuple):
         beside = LEFT_AFTER_CHOOSING * overhead if chosen else overhead + BEFORE_CHOOSING
         return self.kernel_tflops / dense_tflops - beside - AFTER_CHOOSING
 
-    def paying_tokens(self, density: float, heads: int, dim: int, dense_kernel: str, least: int) -> int | None:
-        """From which a call at that density is the faster."""
-        lengths = range(least, 2**24, 256)
-        first = bisect.bisect(lengths, False, key=lambda n: self.paying_density(heads, n, dim, dense_kernel) > density)
-        return lengths[first] if first < len(lengths) else None
+
+@functools.lru_cache  # every attention call asks
+def paying_tokens(cost: Cost, density: float, heads: int, dim: int, dense_kernel: str, least: int) -> int | None:
+    """From which a call at that density is the faster."""
+    lengths = range(least, 2**24, 256)
+    first = bisect.bisect(lengths, False, key=lambda n: cost.paying_density(heads, n, dim, dense_kernel) > density)
+    return lengths[first] if first < len(lengths) else None
 
 
 # Its kernel's rate is from Blitz's own speed-up of 1.76 at sparsity 0.5, for 128×256.

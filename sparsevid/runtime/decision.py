@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..masks.layout import Layout
-from ..ops.costs import assumed_density
+from ..ops.costs import assumed_density, paying_tokens
 from ..plan import Plan, backend_for, make_plan
 from ..settings import Settings
 from .calls import Call, Sample, real_lengths, told_lengths
@@ -107,7 +107,7 @@ def _least_tokens(settings: Settings, plan: Plan, call: Call) -> int | None:
     if (cost := plan.backend.cost) is None:
         return plan.backend.min_tokens
     density = assumed_density(settings.tolerance) if settings.tolerance else plan.budget.density
-    return cost.paying_tokens(density, call.q.shape[1], call.q.shape[3], call.dense_kernel, plan.backend.min_tokens)
+    return paying_tokens(cost, density, call.q.shape[1], call.q.shape[3], call.dense_kernel, plan.backend.min_tokens)
 
 
 def how_short(settings: Settings, call: Call) -> str:

@@ -18,7 +18,7 @@ from ...masks.stages import Stages
 from ...masks.tail import Runs, row_step
 from ...masks.tokens import MAX_LOGITS, Orders, filled, head_groups, take
 from ...masks.tolerance import Keys
-from ..backend import Backend, Problem
+from ..backend import Backend, ExtraKeys, Problem
 from ..costs import portable_cost
 
 # Wider rows gather each key less often, and longer videos bear them.
@@ -73,12 +73,14 @@ class PortableBackend(Backend):
     def _attend_heads(self, problem: Problem, orders: Orders, out: Tensor) -> Tensor:
         """Returns `lse`, empty unless the problem needs it. This waits for the device, for the rows' lengths."""
         (heads, queries), (block_q, block_kv), q = orders.q.shape, problem.block_shape, problem.q[0]
-        table, kept = _table(problem, orders.k), problem.mask[0].flatten(0, 1)
+        extra, kept = problem.extra_keys(), problem.mask[0].flatten(0, 1)
+        table = _table(problem, extra, orders.k)
         lengths, longest_first = kept.sum(1, dtype=torch.float32).sort(descending=True)
         head_of = longest_first // (len(kept) // heads)
         blocks = _blocks(kept.index_select(0, longest_first), head_of, table)
         tokens = filled(orders.q, block_q).view(-1, block_q).index_select(0, longest_first)
-        bias, shift = (x.index_select(0, longest_first) for x in _tail_terms(problem, orders.q))
+        bias, shift = (x.index_select(0, longest_first) for x in _tail_terms(problem, extra, orders.q))
+        del extra
         lse = q.new_empty(len(kept) * problem.needs_lse, block_q, dtype=torch.float32)
         most = (CACHED_GATHERED * torch.get_num_threads() if q.is_cpu else MAX_GATHERED) // (block_kv * q.shape[2])
         for rows, width in _batches(self.lengths_on_host(lengths.int() + table.extras), most):
@@ -106,8 +108,8 @@ class _Table(NamedTuple):
     extras: int
 
 
-def _table(problem: Problem, order: Tensor) -> _Table:
-    (heads, keys), block, extra = order.shape, problem.block_shape[1], problem.extra_keys()
+def _table(problem: Problem, extra: ExtraKeys, order: Tensor) -> _Table:
+    (heads, keys), block = order.shape, problem.block_shape[1]
     count, extras = len(extra.bias), block_count(len(extra.bias), block)
     video = slice(extras * block, extras * block + keys)
     tensors = []
@@ -128,12 +130,12 @@ def _blocks(kept: Tensor, head_of: Tensor, table: _Table) -> Tensor:
     return torch.where(is_seen, places, size - 1).sort().values.int() + (head_of[:, None] * size).int()
 
 
-def _tail_terms(problem: Problem, order: Tensor) -> tuple[Tensor, Tensor]:
+def _tail_terms(problem: Problem, extra: ExtraKeys, order: Tensor) -> tuple[Tensor, Tensor]:
     """For each row: its centroids' bias, and what their values gain."""
     rows, tail, dtype = problem.mask[..., 0].numel(), problem.tail, problem.q.dtype
     if tail is None:
         return problem.q.new_empty(rows, 0), problem.q.new_empty(rows, 0)
-    extra, (block_q, _) = problem.extra_keys(), problem.block_shape
+    block_q = problem.block_shape[0]
     sample = take(problem.q[0], order[:, :: row_step(block_q)])[None]
     boost, shift = tail.row_correction(sample, block_q, problem.scale)
     hidden = problem.mask.index_select(3, extra.block[: problem.centroids])
