@@ -32,7 +32,7 @@ def architecture_of(model: str | None) -> Architecture:
 
 def _from_files(model: str) -> Architecture:
     spec = find_spec(Generation(model=model))
-    name = min(key for key in spec.classes if key.startswith("transformer"))
+    name = spec.first_transformer
     config = getattr(diffusers, spec.classes[name]).load_config(spec.source, subfolder=name)
     known = (checkpoint.architecture for family in FAMILIES for checkpoint in family.checkpoints.values())
     kin = [each for each in known if each and f"{each.transformer}Transformer3DModel" == spec.classes[name]]

@@ -38,6 +38,10 @@ class PipelineSpec:
         return pipeline_facts(self.name)
 
     @property
+    def first_transformer(self) -> str:
+        return min(name for name in self.classes if name.startswith("transformer"))
+
+    @property
     def is_modular(self) -> bool:
         return issubclass(self.pipeline_class, ModularPipeline)
 

@@ -20,8 +20,7 @@ _UNUSED = ("scale_input", "input_scale", "scaled_fp8", "comfy_quant")
 
 def transformer_files(spec: PipelineSpec, generation: Generation) -> dict[str, str]:
     """By the names of the components that they replace."""
-    first = min(name for name in spec.classes if name.startswith("transformer"))
-    files = {first: generation.transformer, "transformer_2": generation.transformer_2}
+    files = {spec.first_transformer: generation.transformer, "transformer_2": generation.transformer_2}
     for source in filter(None, files.values()):
         if is_url(source) or not source.lower().endswith((".gguf", ".safetensors")):
             raise ValueError(

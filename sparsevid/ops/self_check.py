@@ -32,10 +32,7 @@ def self_check(backend: Backend, case: Case) -> str | None:
 
 def _attention_fault(backend: Backend, case: Case) -> str | None:
     """With the tail and the text, with the tail alone, and with neither: each may be a kernel of its own."""
-    reference, whole = (
-        ReferenceBackend(backend.precision, backend.corrects_by_row),
-        _problem(case, backend.checked_keys),
-    )
+    reference, whole = _reference_for(backend), _problem(case, backend.checked_keys)
     for problem in (replace(whole, text=None, tail=None), replace(whole, text=None), whole):
         there = _moved(problem, backend, case.device)
         out, lse = (x.to("cpu", torch.float32) for x in backend.attend(there))
@@ -54,10 +51,7 @@ def _attention_fault(backend: Backend, case: Case) -> str | None:
 
 def _ordering_fault(backend: Backend, case: Case) -> str | None:
     whole, outs, lses = _problem(case, backend.checked_keys), [], []
-    for each, device in (
-        (backend, case.device),
-        (ReferenceBackend(backend.precision, backend.corrects_by_row), torch.device("cpu")),
-    ):
+    for each, device in ((backend, case.device), (_reference_for(backend), torch.device("cpu"))):
         problem, generator = _moved(whole, each, device), torch.Generator("cpu").manual_seed(0)
         places = (torch.rand(2, x.shape[2], generator=generator, device="cpu") for x in (problem.q, problem.k))
         out = problem.q.new_zeros(problem.q.shape[2], 2, case.dim).transpose(0, 1)
@@ -67,6 +61,10 @@ def _ordering_fault(backend: Backend, case: Case) -> str | None:
         return "it misreads the order of the tokens"
     gap = (torch.cat(lses[0]).cpu() - torch.cat(lses[1])).abs().max()
     return None if gap <= TOLERANCE else "its log-sum-exp is wrong"
+
+
+def _reference_for(backend: Backend) -> Backend:
+    return ReferenceBackend(backend.precision, backend.corrects_by_row)
 
 
 def agrees(out: Tensor, expected: Tensor) -> bool:

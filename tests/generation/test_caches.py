@@ -11,9 +11,9 @@ from packaging.version import Version
 
 from sparsevid.generation.renderer import DENSE, Renderer
 from sparsevid.recipes.recipe import parse_cache, parse_values, split_values
+from tests.support.flags import QUICK
 from tests.support.pipelines import wan_pipeline
 
-QUICK = ("--frames", 5, "--steps", 2, "--height", 64, "--width", 64, "--min-tokens", 0, "--block-shape", "32x32")
 CACHES = ["first-block:0.9", "taylorseer:3", "mag:0.9", "sea:1", "pab", "faster", "cache-dit:0.9"]
 KNOWS_BRANCHES = Version(diffusers.__version__) >= Version("0.44")
 

@@ -21,10 +21,10 @@ from sparsevid.generation.quality import imagenet_pixels
 from sparsevid.generation.videos import Clip
 from sparsevid.recipes.config_files import read_config
 from tests.support.clips import write_clip
+from tests.support.flags import QUICK
 from tests.support.pipelines import wan_pipeline
 from tests.support.sweeps import write_sweep
 
-QUICK = ("--frames", 5, "--steps", 2, "--height", 64, "--width", 64, "--min-tokens", 0, "--block-shape", "32x32")
 FROM_IMAGE = ("--model", "wan", *QUICK, "--sparsity", 0.5)
 
 

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from sparsevid.generation.renderer import Renderer
 from sparsevid.recipes.recipe import parse_values, split_values
 from tests.support.exact import randn
+from tests.support.flags import QUICK
 from tests.support.models import TOYS
 from tests.support.pipelines import wan_pipeline
 
-QUICK = ("--frames", 5, "--steps", 2, "--height", 64, "--width", 64, "--min-tokens", 0, "--block-shape", "32x32")
 # From diffusers' names to those of Wan's own files.
 MAKERS_NAMES = [
     (r"attn1\.to_(\w)(ut\.0)?", r"self_attn.\1"),
