@@ -25,7 +25,7 @@ OTHER_SHAPES = ((128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 4, 3), (128, 32, 8,
 
 
 def kernel_work(workload: Workload, qkv: tuple[Tensor, ...], sabi: Tensor, block_shape: BlockShape) -> Work:
-    problem = Problem(qkv[0], qkv[1], qkv[2], sabi, block_shape, workload.dim**-0.5)
+    problem = Problem(qkv[0], qkv[1], qkv[2], sabi, block_shape, workload.dim**-0.5, needs_lse=False)
     return functools.partial(workload.kernel(block_shape).attend, problem)
 
 

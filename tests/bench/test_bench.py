@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsevid.bench.baselines import installed_dense_kernels, sol_attn
 from sparsevid.bench.text import activation_bytes
+from sparsevid.ops.backends import portable
 from sparsevid.ops.backends.cpu import instruction_sets
 from tests.support.exact import randn
 
@@ -68,3 +69,13 @@ def test_installed_rivals_get_their_own_layouts(monkeypatch):
         torch.testing.assert_close(work(), scaled_dot_product_attention(q, k, v).transpose(1, 2))
     assert sol_attn(q, k, v, (0.75,))["Sol-Attn", 0.75]() == 0.25
     assert sol_attn(*randn(3, 1, 2, 5, 4), (0.75,)) == {}
+
+
+def test_the_portable_kernel_is_timed_without_the_second_pass_that_a_call_skips(sparsevid_command, monkeypatch):
+    passes = []
+    monkeypatch.setattr(portable, "_lse", lambda *given, lse=portable._lse: passes.append(given[1]) or lse(*given))
+    size = ("--tokens", 2048, "--dim=16", "--sparsity=0.5", "--rounds=1", "--device=cpu", "--backend=portable")
+    assert "speed-up" in sparsevid_command("bench", "attention", *size).out
+    passes.clear()  # of the self-check, which runs once
+    sparsevid_command("bench", "attention", *size)
+    assert len(passes) == 0
