@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 # Tolerance: density. V-JEPA 2 needs these at 32768 tokens with CUDA's blocks, but for the first.
-ASSUMED_DENSITIES = {0.0001: 1.0, 0.002: 0.56, 0.005: 0.42, 0.01: 0.31, 0.02: 0.19, 0.04: 0.1, 0.08: 0.035}
+ASSUMED_DENSITIES = {0.0001: 1.0, 0.002: 0.56, 0.005: 0.42, 0.01: 0.31, 0.02: 0.2, 0.04: 0.1, 0.08: 0.036}
 # Arithmetic beside the kept blocks, as shares of the dense call's: the tail and the probes; the scores and the trial.
 AFTER_CHOOSING, BEFORE_CHOOSING = 0.02, 0.015
 LEFT_AFTER_CHOOSING = 0.3  # of the launches and the traffic

@@ -40,10 +40,10 @@ def test_the_projection_keeps_the_warm_up_and_the_first_layer_dense():
 def test_a_tolerance_is_projected_from_densities_that_are_named_as_assumed(sparsevid_command):
     generation = replace(split_values(read_config("wan"))[1], sigmas=(1.0, 0.5))
     sample = OneBlockModel(generation, torch.device("meta"), torch.float32)
-    stock, sparse = {"blocks": 10.0, "": 0.0}, {"blocks": 1.9, "": 0.0}
-    # At pure noise the first layer is dense and the others keep 0.56; after the warm-up all keep 0.19.
-    assert sample.projected(stock, sparse, Settings()) == pytest.approx(60 / (1 + 29 * 0.56 + 30 * 0.19))
-    assert "Tolerance 0.02 is assumed to keep 0.19" in sparsevid_command("bench", "presets").out
+    stock, sparse = {"blocks": 10.0, "": 0.0}, {"blocks": 2.0, "": 0.0}
+    # At pure noise the first layer is dense and the others keep 0.56; after the warm-up all keep 0.20.
+    assert sample.projected(stock, sparse, Settings()) == pytest.approx(60 / (1 + 29 * 0.56 + 30 * 0.2))
+    assert "Tolerance 0.02 is assumed to keep 0.20" in sparsevid_command("bench", "presets").out
 
 
 def test_a_block_is_timed_sparse(sparsevid_command, monkeypatch):
@@ -60,7 +60,7 @@ def test_a_block_is_timed_sparse(sparsevid_command, monkeypatch):
     assert "Measured: 1 block. Projected:" in result.out
     result = sparsevid_command("bench", "model", "--config", "my.yaml", "--csv", "t.csv", "--device", "cpu")
     (row,) = csv.DictReader(Path("t.csv").read_text().splitlines())
-    assert (row["tolerance"], round(float(row["assumed density"]), 2), row["dense steps"]) == ("0.02", 0.19, "0 of 50")
+    assert (row["tolerance"], round(float(row["assumed density"]), 2), row["dense steps"]) == ("0.02", 0.2, "0 of 50")
     assert "is assumed to keep" in result.out
 
 

@@ -25,7 +25,7 @@ def test_the_model_by_hand():
     assert cost.paying_density(10, 1e5, 100, "") == pytest.approx(0.5 - 0.05 - 0.035)
     assert cost.paying_density(10, 1e5, 100, "sageattention.core.sageattn") == pytest.approx(0.25 - 0.05 - 0.035)
     assert cost.paying_density(10, 1e5, 100, "", chosen=True) == pytest.approx(0.5 - 0.015 - 0.02)
-    assert [assumed_density(x) for x in (1e-9, 0.02, 0.02 * 2**0.5, 0.9)] == pytest.approx([1, 0.19, 0.145, 0.035])
+    assert [assumed_density(x) for x in (1e-9, 0.02, 0.02 * 2**0.5, 0.9)] == pytest.approx([1, 0.2, 0.15, 0.036])
 
 
 @pytest.mark.parametrize(
